@@ -1,0 +1,1 @@
+"""Searches over models: fitting, and optimism or caution within a confidence set."""

@@ -1,0 +1,1 @@
+"""Other tools' files: `.POMDP` models and tables of episodes."""

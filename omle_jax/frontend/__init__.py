@@ -1,0 +1,1 @@
+"""`fit` and `learn` as people call them, with progress and checkpoints attached."""

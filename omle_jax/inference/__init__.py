@@ -1,0 +1,1 @@
+"""A model and episodes in: likelihoods, expected counts and beliefs out."""

@@ -1,0 +1,1 @@
+"""Who plays what next: OMLE, the papers' other learners, and baselines."""

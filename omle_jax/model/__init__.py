@@ -1,0 +1,1 @@
+"""The nouns: models, episodes, policies and model families."""

@@ -1,0 +1,63 @@
+"""Helpers for code that runs both on the host and under a JAX transformation."""
+
+import copy
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Module = TypeVar("Module")
+
+# GPUs and TPUs multiply float32 matrices in TF32 or bfloat16 unless asked not to.
+EXACT = jax.lax.Precision.HIGHEST
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a JAX tracer, whose values cannot be checked."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> Any:
+    """`jax.numpy` for traced values, else NumPy, which has nothing to compile."""
+    return jnp if is_traced(*trees) else np
+
+
+def float_type() -> np.dtype:
+    """float32, or float64 where the user has enabled it."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def contract(pattern: str, *operands: Any) -> Any:
+    """`einsum` at full precision, on the host where nothing is traced."""
+    if is_traced(operands):
+        return jnp.einsum(pattern, *operands, precision=EXACT)
+    return np.einsum(pattern, *map(np.asarray, operands), optimize=True)
+
+
+def at_step(table: Any, step: Any) -> Any:
+    """One step's table from a stack that holds either every step or a single shared one."""
+    return table[0] if table.shape[0] == 1 else table[step]
+
+
+def replaced(module: Module, **fields: Any) -> Module:
+    """An unchecked copy of an immutable module with some fields changed, static ones too."""
+    result = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(result, name, value)
+    return result
+
+
+def take(tree: Module, index: Any) -> Module:
+    """Index the first axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def choose(condition: Any, if_true: Module, if_false: Module) -> Module:
+    """`where` on every leaf, with the condition along the leading axes."""
+
+    def pick(a: jax.Array, b: jax.Array) -> jax.Array:
+        extra = (1,) * (jnp.ndim(a) - jnp.ndim(condition))
+        return jnp.where(jnp.reshape(condition, jnp.shape(condition) + extra), a, b)
+
+    return jax.tree.map(pick, if_true, if_false)

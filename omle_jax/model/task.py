@@ -1,0 +1,79 @@
+"""What a learner is told about its environment."""
+
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+from omle_jax.model.checks import check_count, check_discount, check_horizon
+from omle_jax.model.display import Summarised
+from omle_jax.model.pomdp import Reward, reward_table
+from omle_jax.model.spaces import Spaces, as_labels, as_reward_values, show
+
+
+class Task(Summarised, eqx.Module):
+    """The spaces, horizon, discount and known rewards. It says nothing of the dynamics.
+
+    `learn` makes one from the environment. Make your own to drive a learner's steps yourself.
+
+    Args:
+        observations: The observations' labels, or their number.
+        actions: The actions' labels, or their number.
+        horizon: The number of actions in an episode.
+        discount: From 0 to 1.
+        reward: Reward by observation: `[O]`, `[horizon + 1, O]` or a mapping from label.
+        reward_values: In place of `reward`, the rewards that can occur. They become symbols.
+        first_seen: Whether there is an observation before the first action.
+        ends: Whether an episode is known to be able to end before the horizon.
+        episodes: How many episodes the learner will get in all, if that is known.
+    """
+
+    spaces: Spaces = eqx.field(static=True)
+    horizon: int = eqx.field(static=True)
+    discount: float = eqx.field(static=True)
+    reward: Float[np.ndarray, "*steps O"] | None
+    first_seen: bool = eqx.field(static=True)
+    episodes: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *,
+        observations: Any,
+        actions: Any,
+        horizon: int,
+        discount: float = 1.0,
+        reward: Reward | None = None,
+        reward_values: Any = None,
+        first_seen: bool = True,
+        ends: bool = False,
+        episodes: int | None = None,
+    ) -> None:
+        if reward is None and reward_values is None:
+            raise ValueError(
+                "the rewards are not declared; pass reward= (by observation) or reward_values= "
+                "(the rewards that can occur)"
+            )
+        self.spaces = Spaces(
+            as_labels("observations", observations),
+            as_labels("actions", actions),
+            None if reward_values is None else as_reward_values(reward_values),
+            bool(ends),
+        )
+        self.horizon = check_horizon(horizon)
+        self.discount = check_discount(discount)
+        self.reward = None if reward is None else reward_table(reward, self.spaces, self.horizon)
+        self.first_seen = bool(first_seen)
+        self.episodes = None if episodes is None else check_count("episodes", episodes)
+
+    def _facts(self) -> dict[str, Any]:
+        return {
+            "actions": show(self.spaces.actions),
+            "observations": show(self.spaces.observations),
+            "reward": "by observation"
+            if self.reward is not None
+            else show(self.spaces.rewards or ()),
+            "horizon": self.horizon,
+            "discount": self.discount,
+            "episodes": self.episodes,
+        }

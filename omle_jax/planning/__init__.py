@@ -1,0 +1,1 @@
+"""A model in: a policy, its exact value and an upper bound out."""

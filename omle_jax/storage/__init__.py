@@ -1,0 +1,1 @@
+"""Saved files: the archive format and the folder of a run."""

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import jax
+import pytest
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture
+def public_data():
+    """The folder of public models and logs, which the project does not ship."""
+    if not DATA.is_dir():
+        pytest.skip("the public data is absent")
+    return DATA
+
+
+@pytest.fixture(params=["float32", "float64"])
+def tolerance(request):
+    """Runs a test in each precision, and gives the relative error to allow."""
+    with jax.enable_x64(request.param == "float64"):
+        yield 1e-9 if request.param == "float64" else 1e-4
