@@ -1,0 +1,70 @@
+"""Random draws on the host, for a batch of episodes at once."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from omle_jax.model.checks import check_key
+from omle_jax.model.policy import Policy
+
+# Up to this many entries, comparing with whole rows costs less than bisecting them.
+_FEW_ENTRIES = 4096
+
+
+def generator(key: Any) -> np.random.Generator:
+    """A NumPy generator seeded from a JAX key's data, so that nothing is compiled."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(check_key(key))).tolist())
+
+
+def draw(
+    table: Float[np.ndarray, "*given K"], index: tuple[Any, ...], rng: np.random.Generator
+) -> Int[np.ndarray, " N"]:
+    """One draw from each of the N rows `table[index]`. An axis of size 1 ignores its index.
+
+    An entry of probability zero is never drawn, even where rounding leaves a row short of 1.
+    """
+    rows = np.zeros(len(index[-1]), np.intp)
+    for size, position in zip(table.shape[:-1], index, strict=True):
+        if size > 1:
+            rows = rows * size + position
+    width = table.shape[-1]
+    table = table.reshape(-1, width)
+    if len(rows) < len(table):
+        table, rows = table[rows], np.arange(len(rows))
+    totals = table.cumsum(1, dtype=np.float64)
+    targets = rng.random(len(rows)) * totals[:, -1][rows]
+    if len(rows) * width <= _FEW_ENTRIES:
+        return (totals[rows] <= targets[:, None]).sum(1)
+    totals, first = totals.ravel(), rows * width
+    found = first.copy()
+    while width > 1:
+        half = width // 2
+        found += half * (totals[found + (half - 1)] <= targets)
+        width -= half
+    return found - first
+
+
+class Controller:
+    """A policy acting in many episodes at once. It must be indexed as the environment is."""
+
+    def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
+        self._policy = jax.tree.map(np.asarray, policy)
+        self._rng = rng
+
+    def start(self, seen: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+        """The first nodes, given the first observations (-1 for none)."""
+        chosen = draw(self._policy.weights[None], (seen,), self._rng)
+        return self._policy.opening[chosen, seen]
+
+    def act(self, step: int, nodes: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+        """The actions taken at these nodes."""
+        return draw(self._policy.action_probs[step], (nodes,), self._rng)
+
+    def advance(
+        self, step: int, nodes: np.ndarray, actions: np.ndarray, seen: np.ndarray, paid: np.ndarray
+    ) -> Int[np.ndarray, " N"]:
+        """The next nodes, given the indices of the actions, observations and rewards."""
+        successor = self._policy.successor[step]
+        return successor[nodes, actions if successor.shape[1] > 1 else 0, seen, paid]
