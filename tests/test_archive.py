@@ -1,0 +1,232 @@
+import errno
+import io
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from oracles import FORMS, random_model
+
+import omle_jax as om
+from omle_jax.learners.run import History, Run
+from omle_jax.model.arrays import replaced
+from omle_jax.storage.archive import read_archive, write_archive
+
+SAVED = Path(__file__).parent / "saved"
+
+
+def examples():
+    """What the version-1 files in tests/saved hold. Neither they nor these values may change."""
+    model = om.POMDP(
+        [0.25, 0.75, 0],
+        [[[0.5, 0.25, 0.25], [0, 1, 0], [0, 0, 1]], np.eye(3)],
+        [[[1, 0], [0.5, 0.5], [0, 1]]] * 2,
+        horizon=2,
+        discount=0.5,
+        emission_given="action",
+        first_emission=[[1, 0], [0, 1], [0, 1]],
+        hidden_reward=[[1, 2, 0], [-4, 8, 0]],
+        terminal=["end"],
+        state_labels=["a", "b", "end"],
+        action_labels=["wait", "gö"],
+        observation_labels=[7, (1.5, ("x", True))],
+    )
+    policy = om.Policy.mixture(
+        [om.Policy.from_actions(model.spaces, ["gö", "wait"]), om.Policy.uniform(model.spaces, 2)]
+    )
+    data = om.Episodes.from_sequences(
+        [[0, -1, 1], [1, 1]],
+        [[1, 0], [0]],
+        rewards=[[-4, np.nan], [2]],
+        terminated=[False, True],
+        observation_labels=model.spaces.observations,
+        action_labels=model.spaces.actions,
+        ids=["007", 7],
+    )
+    history = History([{"round": 0, "gap": np.nan}, {"round": 1, "return": -np.inf, "beta": 2.0}])
+    run = Run(policy, model, data, history, 1.25)
+    return {"model": model, "policy": policy, "episodes": data, "run": run}
+
+
+def assert_same(found, expected):
+    assert type(found) is type(expected)
+    if isinstance(expected, Run):
+        assert repr(list(found.history)) == repr(list(expected.history))
+        assert found.value == expected.value
+        for name in ("policy", "model", "data"):
+            assert_same(getattr(found, name), getattr(expected, name))
+        return
+    # The text tells 1 from 1.0 and True, which compare equal.
+    assert str(jax.tree.structure(found)) == str(jax.tree.structure(expected))
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def rewritten(path, manifest=lambda manifest: None, **arrays):
+    """Edit a saved file, leaving a sound zip."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    parsed = json.loads(members["manifest.json"])
+    manifest(parsed)
+    members["manifest.json"] = json.dumps(parsed)
+    for name, array in arrays.items():
+        np.save(buffer := io.BytesIO(), array)
+        members[f"{parsed['content']['kind']}/{name}.npy"] = buffer.getvalue()
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "thing.omle"
+
+
+@pytest.mark.parametrize("kind", ["model", "policy", "episodes", "run"])
+def test_version_1_files_open(kind):
+    assert_same(om.load(SAVED / f"{kind}-v1.omle"), examples()[kind])
+
+
+def test_every_kind_comes_back_the_same(path, tolerance):
+    things = examples()
+    unfinished = Run(None, None, things["episodes"][:0], History())
+    models = [
+        random_model(0, form=f, horizon=h, reward=[0, 1, 2]) for f in FORMS for h in (None, 2)
+    ]
+    symbols = random_model(0, observations=8, form="move", reward_values=[-1, 0.1], ends=True)
+    typed = random_model(0, observation_labels=[1.0, "1", False], action_labels=[0, 1])
+    bare = om.Episodes.from_sequences([[0]])
+    for thing in (*things.values(), unfinished, *models, symbols, typed, bare):
+        om.save(thing, path, overwrite=True)
+        assert_same(om.load(path), thing)
+
+
+def test_precision_is_kept_as_far_as_the_setting_allows(path):
+    om.save(random_model(0), path)
+    with jax.enable_x64(True):
+        assert om.load(path).transition.dtype == np.float32
+        om.save(random_model(0), path)
+    assert_same(om.load(path), random_model(0))
+
+
+def test_extras_travel_beside_the_thing(path):
+    run, key = examples()["run"], np.array([1, 2], np.uint32)
+    extras = {"settings": {"array": "x", "kind": [1, None]}, "beta": np.float32(0.5)}
+    write_archive(run, path, extras, {"state/key": key, "../n": np.int8(3)})
+    thing, found, arrays = read_archive(path)
+    assert_same(thing, run)
+    assert_same(om.load(path), run)
+    assert found == extras and arrays["../n"] == 3
+    np.testing.assert_array_equal(arrays["state/key"], key, strict=True)
+
+
+def test_a_folder_opens_as_its_run_or_model(tmp_path):
+    with pytest.raises(ValueError, match="neither run.omle nor model.omle"):
+        om.load(tmp_path)
+    for kind in ("model", "run"):
+        om.save(examples()[kind], tmp_path / "new" / f"{kind}.omle")
+        assert_same(om.load(tmp_path / "new"), examples()[kind])
+    with pytest.raises(ValueError, match="is a folder"):
+        om.save(examples()["model"], tmp_path)
+
+
+def test_a_run_is_never_overwritten_unasked(path):
+    things = examples()
+    om.save(things["model"], path)
+    with pytest.raises(ValueError, match="exists; pass overwrite=True"):
+        om.save(things["policy"], path, overwrite=False)
+    om.save(things["run"], path)
+    for thing in things.values():
+        with pytest.raises(ValueError, match="holds a saved run"):
+            om.save(thing, path)
+    assert_same(om.load(path), things["run"])
+    om.save(things["policy"], path, overwrite=True)
+    assert_same(om.load(path), things["policy"])
+
+
+@pytest.mark.parametrize("failing", [(os, "fsync"), (np.lib.format, "write_array")])
+def test_a_full_disk_leaves_the_old_file_whole(path, monkeypatch, failing):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    om.save(examples()["model"], path)
+    monkeypatch.setattr(*failing, full)
+    with pytest.raises(OSError, match="cannot write .*thing.omle: No space.*unchanged"):
+        om.save(examples()["run"], path)
+    assert list(path.parent.iterdir()) == [path]
+    assert_same(om.load(path), examples()["model"])
+
+
+def test_what_could_not_be_loaded_is_not_saved(path):
+    model = random_model(0)
+    for thing, message in [
+        ({"a": 1}, "not a dict"),
+        (random_model(0, action_labels=[b"x", b"y"]), "the label b'x' cannot be saved"),
+        (replaced(model, initial=np.full(3, np.nan)), r"not saved: initial\[0\] is nan"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            om.save(thing, path)
+    assert not list(path.parent.iterdir())
+
+
+def test_a_cut_or_flipped_file_is_refused_or_unharmed(path):
+    data = examples()["episodes"]
+    om.save(data, path)
+    whole, refused = path.read_bytes(), 0
+    for length in range(0, len(whole), 13):
+        path.write_bytes(whole[:length])
+        with pytest.raises(ValueError, match="thing.omle is damaged"):
+            om.load(path)
+    rng = np.random.default_rng(0)
+    for place in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        try:
+            found = om.load(path)
+        except ValueError as error:
+            assert "thing.omle" in str(error)
+            refused += 1
+        else:  # Dates, and the second copy of each size, do not bear on the contents.
+            assert_same(found, data)
+    assert refused > len(whole) / 2
+
+
+@pytest.mark.parametrize(
+    "kind, arrays, message",
+    [
+        ("model", {"initial": [0.5, 0.4, 0.0]}, "initial sums to 0.9"),
+        ("model", {"transition": np.eye(3)}, "transition has shape"),
+        ("model", {"initial": np.array([{}, 1, 2])}, "allow_pickle"),
+        ("policy", {"opening": np.full((2, 3), 2)}, "opening holds values out of range"),
+        ("policy", {"weights": [1.0]}, "opening is int32 of shape"),
+        ("policy", {"weights": [np.nan, 1.0]}, "weights holds values out of range"),
+        ("episodes", {"steps": [2, 2]}, "actions has a gap"),
+        ("episodes", {"observations": np.full((2, 3), 2)}, "observations holds values out"),
+        ("episodes", {"rewards": np.ones((2, 2))}, "not among reward_values"),
+    ],
+)
+def test_inconsistent_arrays_are_damage(path, kind, arrays, message):
+    om.save(examples()[kind], path)
+    rewritten(path, **arrays)
+    with pytest.raises(ValueError, match=f"is damaged.*{message}"):
+        om.load(path)
+
+
+def test_newer_foreign_and_missing_files(path):
+    with pytest.raises(ValueError, match="cannot read .*thing.omle"):
+        om.load(path)
+    om.save(examples()["run"], path)
+    rewritten(path, lambda manifest: manifest.update(version=2))
+    with pytest.raises(ValueError, match="version 2, from a newer omle_jax"):
+        om.load(path)
+    with pytest.raises(ValueError, match="holds a saved run"):
+        om.save(examples()["run"], path)
+    np.savez(other := io.BytesIO(), x=np.ones(3))
+    for content in (b"discount: 0.95\n", other.getvalue()):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="not a file that omle_jax saved"):
+            om.load(path)
