@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 # One lane's observation, reward, terminated and truncated.
@@ -50,6 +50,14 @@ class VectorLanes:
         # The attribute comes first: vector environments over one class can share their metadata.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        # In this one set-up Gymnasium's workers still restart an ended episode after a reset, so
+        # the first step of the next one would be a restart that nothing marks.
+        unshared = isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
+        if unshared and self._mode == AutoresetMode.NEXT_STEP:
+            raise ValueError(
+                "an AsyncVectorEnv with shared_memory=False cannot be reset cleanly in next-step "
+                "autoreset mode; pass shared_memory=True or another autoreset_mode"
+            )
 
     def reset(self, rng: np.random.Generator) -> list[Any]:
         """Each lane's first observation."""

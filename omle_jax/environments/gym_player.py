@@ -9,7 +9,7 @@ import numpy as np
 from omle_jax.environments.gym_lanes import open_lanes
 from omle_jax.environments.gym_spaces import values_of
 from omle_jax.environments.sampling import Controller, generator
-from omle_jax.model.arrays import float_type, replaced
+from omle_jax.model.arrays import replaced
 from omle_jax.model.checks import check_horizon
 from omle_jax.model.episodes import TERMINATED, UNSEEN, WENT_ON, Episodes
 from omle_jax.model.policy import Policy, check_policy, in_spaces
@@ -191,7 +191,7 @@ class GymPlayer:
             steps,
             endings,
             dataclasses.replace(self.spaces, ends=bool((endings == TERMINATED).any())),
-            padded("rewards", 0, float_type()),
+            padded("rewards", 0, float),
         )
 
     def _indexed(self, policy: Policy) -> Policy:

@@ -1,0 +1,81 @@
+"""POMDPs as Gymnasium environments. Importing this module registers the built-in problems.
+
+So `gymnasium.make("omle_jax.problems.gym:omle/Tiger-v0", horizon=5)` needs no import before it.
+"""
+
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from omle_jax.environments.gym_player import WRAPPED, Wrapped
+from omle_jax.environments.tabular import Simulator
+from omle_jax.model.checks import check_count
+from omle_jax.model.pomdp import POMDP, check_model
+from omle_jax.problems.catalogue import BUILDERS, is_drawn
+
+
+class ModelEnv(gymnasium.Env):
+    """A POMDP whose observations and actions are given by their positions among its labels.
+
+    Attributes:
+        model: The POMDP.
+    """
+
+    def __init__(self, model: POMDP) -> None:
+        check_model(model)
+        self.model = model
+        self._simulator = Simulator(model)
+        self._nothing_yet = len(model.spaces.observations)
+        self.observation_space = gymnasium.spaces.Discrete(
+            self._nothing_yet + (not model.first_seen)
+        )
+        self.action_space = gymnasium.spaces.Discrete(len(model.spaces.actions))
+        self.metadata = {
+            "render_modes": [],
+            WRAPPED: Wrapped(model.spaces, model.first_seen, model.horizon),
+        }
+        self._state: np.ndarray | None = None
+        self._steps = 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[int, dict[str, Any]]:
+        """Start an episode."""
+        super().reset(seed=seed)
+        self._state, seen = self._simulator.start(1, self.np_random)
+        self._steps = 0
+        return int(seen[0]) if self.model.first_seen else self._nothing_yet, {}
+
+    def step(self, action: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        """Take one action. The episode is truncated at the model's horizon."""
+        if self._state is None:
+            raise gymnasium.error.ResetNeeded("no episode is under way; call reset()")
+        if not self.action_space.contains(action):
+            raise ValueError(f"the action {action!r} is outside {self.action_space}")
+        outcome = self._simulator.step(
+            self._steps, self._state, np.array([action], int), self.np_random
+        )
+        self._steps += 1
+        seen, reward = int(outcome.seen[0]), float(outcome.rewards[0])
+        terminated, truncated = bool(outcome.ended[0]), self._steps == self.model.horizon
+        self._state = None if terminated or truncated else outcome.states
+        return seen, reward, terminated, truncated, {}
+
+
+def make_problem(problem: str, seed: int | None = None, **keywords: Any) -> ModelEnv:
+    """The entry point of the registered ids. `seed` stands for the problem's `key`."""
+    if seed is not None:
+        if not is_drawn(problem):
+            raise ValueError(f"{problem} is not drawn at random; pass seed= to reset()")
+        keywords["key"] = jax.random.key(check_count("seed", seed, least=0))
+    return ModelEnv(BUILDERS[problem](**keywords))
+
+
+for _name in BUILDERS:
+    gymnasium.register(
+        f"omle/{_name.title().replace('-', '')}-v0",
+        entry_point=f"{__name__}:make_problem",
+        kwargs={"problem": _name},
+    )

@@ -1,0 +1,195 @@
+import itertools
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from oracles import FORMS, path_probabilities, random_model, random_tables
+
+import omle_jax as om
+from omle_jax.environments import tabular
+from omle_jax.environments.sampling import draw
+from omle_jax.environments.simulation import episode_returns
+from omle_jax.environments.source import open_environment
+from omle_jax.model.episodes import TERMINATED, UNSEEN
+
+KEY = jax.random.key(0)
+
+
+def assert_mean(samples, expected):
+    assert abs(samples.mean() - expected) <= 4.5 * samples.std() / len(samples) ** 0.5 + 1e-5
+
+
+def random_policy(seed, spaces, horizon, nodes=3):
+    rng = np.random.default_rng(seed)
+    observations, rewards, _ = spaces.symbol_shape
+    actions = len(spaces.actions)
+    return om.Policy(
+        rng.dirichlet(np.ones(2)),
+        rng.integers(nodes, size=(2, observations + 1)),
+        rng.dirichlet(np.full(actions, 0.3), (horizon, nodes)),
+        rng.integers(nodes, size=(horizon - 1, nodes, actions, observations + 1, rewards)),
+        spaces,
+    )
+
+
+def coin_with_an_end(horizon):
+    """Each step pays 1 and ends with probability 1/2."""
+    return om.POMDP(
+        [1, 0],
+        [[[0.5, 0.5], [0, 1]]],
+        np.eye(2),
+        None,
+        horizon,
+        hidden_reward=[[1, 1]],
+        terminal=[1],
+    )
+
+
+@pytest.mark.parametrize("count", [40, 20_000])
+@pytest.mark.parametrize("width", [1, 2, 7, 64])
+def test_draws_follow_each_row_and_never_hit_a_zero(count, width):
+    rng = np.random.default_rng(width)
+    table = rng.dirichlet(np.ones(width), (3, 1)) * (np.arange(width) % 3 == 1 % width)
+    table = (table / table.sum(-1, keepdims=True) * 0.9999).astype(np.float32)
+    rows = rng.integers(3, size=count)
+    drawn = draw(table, (rows, rows), rng)
+    assert (table[rows, 0, drawn] > 0).all()
+    for row in range(3):
+        assert_mean(drawn[rows == row], table[row, 0] @ np.arange(width) / 0.9999)
+
+
+@pytest.mark.parametrize("steps", [None, 2])
+@pytest.mark.parametrize("form", FORMS)
+def test_frequencies_match_enumeration(form, steps):
+    model = random_model(1, 2, 2, 2, form, steps)
+    data = om.simulate(model, episodes=100_000, key=KEY, horizon=2)
+    assert data.rewards is None
+    for seen in itertools.product((0, 1) if model.first_seen else (-1,), (0, 1), (0, 1)):
+        for taken in itertools.product(range(2), repeat=2):
+            hits = (data.observations == seen).all(1) & (data.actions == taken).all(1)
+            assert_mean(hits, path_probabilities(model, seen, taken).sum() / 4)
+
+
+@pytest.mark.parametrize("paid", ["table", "steps", "hidden", "emitted"])
+@pytest.mark.parametrize("form", FORMS)
+def test_mean_return_is_the_exact_value(form, paid):
+    rng = np.random.default_rng(2)
+    tables = random_tables(2, form=form, observations=12 if paid == "emitted" else 3)
+    tables["initial"] = [0.6, 0.4, 0]
+    tables.pop("first_emission", None)
+    extra = {
+        "table": {"reward": rng.normal(size=3), "terminal": [2]},
+        "steps": {"reward": rng.normal(size=(5, 3))},
+        "hidden": {"hidden_reward": rng.integers(3, size=(4, 2, 3, 3, 3)), "terminal": [2]},
+        "emitted": {"reward_values": [-1, 2], "ends": True},
+    }[paid]
+    model = om.POMDP(**tables, **extra, horizon=4, discount=0.8)
+    source, played = open_environment(model), []
+    policy = random_policy(3, source.task.spaces, 4)
+    source.play(policy, 50_000, KEY, played)
+    assert played[0].spaces == source.task.spaces == source.model.spaces
+    assert_mean(episode_returns(source.task, played[0]), float(om.evaluate(model, policy)))
+
+
+def test_only_endings_before_the_horizon_are_seen():
+    data = om.simulate(coin_with_an_end(3), episodes=20_000, key=KEY)
+    np.testing.assert_array_equal(data.endings, np.where(data.steps < 3, TERMINATED, UNSEEN))
+    np.testing.assert_array_equal(data.rewards, data.in_episode)
+    np.testing.assert_array_equal(data.actions >= 0, data.in_episode)
+    np.testing.assert_array_equal(data.observations[:, 1:] >= 0, data.in_episode)
+    assert_mean(data.steps, 1.75)
+
+
+def test_padding_stops_at_the_longest_episode():
+    data = om.simulate(coin_with_an_end(10_000), episodes=10, key=KEY)
+    assert data.actions.shape[1] == data.steps.max() == data.observations.shape[1] - 1
+
+
+def test_the_key_decides_the_episodes():
+    first, again, other = (
+        om.simulate(om.problems.tiger(), episodes=20, key=key).observations
+        for key in (KEY, jax.random.PRNGKey(0), jax.random.key(1))
+    )
+    assert (first == again).all() and (first != other).any()
+    assert (first[:, 0] == -1).all()
+
+
+def test_the_horizon_is_the_models_else_the_policys():
+    model = random_model(0)
+    policy = om.Policy.from_actions(model.spaces, [1, 0, 1])
+    assert om.simulate(model, policy, episodes=1, key=KEY).actions.tolist() == [[1, 0, 1]]
+    short = om.POMDP(**random_tables(0), horizon=2)
+    assert om.simulate(short, policy, episodes=1, key=KEY).actions.tolist() == [[1, 0]]
+
+
+def test_a_policy_is_matched_by_label():
+    tiger = om.problems.tiger(2)
+    task = om.Task(
+        observations=["tiger-right", "tiger-left"],
+        actions=["open-right", "listen"],
+        horizon=2,
+        reward=[0, 0],
+    )
+    policy = om.Policy.from_actions(task.spaces, ["listen", "open-right"])
+    assert om.simulate(tiger, policy, episodes=1, key=KEY).actions.tolist() == [[0, 2]]
+
+
+def test_a_reward_table_replaces_hidden_rewards_unless_the_policy_reads_them():
+    tiger, table = om.problems.tiger(3), {"tiger-left": 1}
+    data = om.simulate(tiger, episodes=50, key=KEY, reward=table)
+    assert data.spaces.rewards is None
+    np.testing.assert_array_equal(data.rewards, data.observations[:, 1:] == 0)
+    reader = random_policy(0, open_environment(tiger).task.spaces, 3)
+    data = om.simulate(tiger, reader, episodes=50, key=KEY, reward=table)
+    assert data.spaces.rewards == (-100, -1, 10) == tuple(np.unique(data.rewards))
+
+
+def test_declared_rewards_may_exceed_the_models():
+    source = open_environment(om.problems.tiger(), reward_values=[10, 5, -1, -100], episodes=7)
+    assert source.task.spaces.rewards == source.model.spaces.rewards == (-100, -1, 5, 10)
+    assert (source.task.first_seen, source.task.episodes) == (False, 7)
+
+
+def test_an_interrupt_keeps_the_finished_episodes(monkeypatch):
+    source, played = open_environment(om.problems.tiger(2)), []
+    start, calls = tabular.Simulator.start, itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return start(*arguments)
+
+    monkeypatch.setattr(tabular, "_BLOCK", 4)
+    monkeypatch.setattr(tabular.Simulator, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        source.play(om.Policy.uniform(source.task.spaces, 2), 20, KEY, played)
+    assert len(played[0]) == 8 and (played[0].actions >= 0).all()
+
+
+def test_a_large_model_is_played_without_its_move_table(public_data):
+    model = om.read_pomdp(public_data / "pomdp" / "TagAvoid.pomdp", horizon=5)
+    tracemalloc.start()
+    source, played = open_environment(model), []
+    source.play(om.Policy.uniform(source.task.spaces, 5), 100, KEY, played)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(played[0]) == 100 and peak < 50e6
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"episodes": 0}, "episodes must be a whole number"),
+        ({"episodes": 10**13}, "needs about .* GB"),
+        ({"key": 0}, "key must be one JAX key"),
+        ({"env": [1]}, "env must be a POMDP, a Gymnasium environment"),
+        ({"env": random_model(0)}, "no horizon"),
+        ({"policy": om.Policy.uniform(om.problems.tiger().spaces, 2)}, "policy has 2 actions"),
+        ({"reward_values": [-1, 10]}, "can pay -100, which is not among reward_values"),
+        ({"reward": [0, 1], "reward_values": [0, 1]}, "not both"),
+    ],
+)
+def test_bad_input(changes, message):
+    with pytest.raises(ValueError, match=message):
+        om.simulate(**{"env": om.problems.tiger(), "episodes": 1, "key": KEY, **changes})
