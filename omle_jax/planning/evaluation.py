@@ -1,8 +1,10 @@
 """The exact expected return of a policy in a model."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from omle_jax.model.arrays import at_step, contract
 from omle_jax.model.dynamics import Dynamics, dynamics
@@ -31,30 +33,47 @@ def evaluate(
         horizon = policy.horizon
     # Hidden rewards become symbols first: the policy still reads them when `reward` replaces them.
     model = with_task(emitting(model, policy.spaces.rewards), horizon, discount, reward)
-    process = dynamics(model)
-    check_policy(policy, process.horizon)
-    return policy_value(process, in_spaces(policy, model.spaces))
+    return controller_value(dynamics(model), controller(policy, model))
+
+
+class Controller(NamedTuple):
+    """A policy's arrays, indexed as one model's `Dynamics` are."""
+
+    weights: Float[Array, " K"]
+    opening: Int[Array, "K first"]
+    action_probs: Float[Array, "horizon N A"]
+    successor: Int[Array, "horizon-1 N #A seen"]
+
+
+def controller(policy: Policy, model: POMDP) -> Controller:
+    """The policy as a controller in a model that has a horizon."""
+    horizon = model.horizon or policy.horizon
+    check_policy(policy, horizon)
+    policy = in_spaces(policy, model.spaces)
+    successor = policy.successor[: horizon - 1, :, :, :-1]
+    return Controller(
+        policy.weights,
+        policy.opening[:, :-1] if model.first_seen else policy.opening[:, -1:],
+        policy.action_probs[:horizon],
+        successor.reshape(*successor.shape[:3], successor.shape[3] * successor.shape[4]),
+    )
 
 
 @jax.jit
-def policy_value(process: Dynamics, policy: Policy) -> Float[Array, ""]:
-    """The value of a policy that is already indexed as the model is."""
+def controller_value(process: Dynamics, policy: Controller) -> Float[Array, ""]:
+    """The exact expected return, by backing node values up from the last step."""
     last = process.horizon - 1
 
-    def back_up(values: Float[Array, "N S"], step: Array) -> tuple[Float[Array, "N S"], None]:
-        successor = policy.successor[step, :, :, :-1]
-        ahead = values[successor.reshape(*successor.shape[:2], -1)]
-        by_action = at_step(process.reward, step) + process.discount * expected(
-            process, step, ahead
-        )
-        return (policy.action_probs[step][..., None] * by_action).sum(1), None
+    def back_up(values: Float[Array, "N S"], inputs: tuple) -> tuple[Float[Array, "N S"], None]:
+        step, probs, successor = inputs
+        ahead = expected(process, step, values[successor])
+        by_action = at_step(process.reward, step) + process.discount * ahead
+        return (probs[..., None] * by_action).sum(1), None
 
     values = contract("na,as->ns", policy.action_probs[last], at_step(process.reward, last))
-    if last:
-        values = jax.lax.scan(back_up, values, jnp.arange(last), reverse=True)[0]
-    seen = len(process.opening) == policy.opening.shape[1] - 1
-    first = policy.opening[:, :-1] if seen else policy.opening[:, -1:]
-    total = (policy.weights[:, None, None] * process.opening * values[first]).sum()
+    inputs = jnp.arange(last), policy.action_probs[:last], policy.successor
+    values = jax.lax.scan(back_up, values, inputs, reverse=True)[0]
+    total = (policy.weights[:, None, None] * process.opening * values[policy.opening]).sum()
     return process.opening_reward + total
 
 

@@ -1,0 +1,106 @@
+"""Spreads episodes and restarts over a mesh of devices, which may span several processes.
+
+A mesh axis named "restarts" splits the restarts, and every other axis splits the episodes. With no
+mesh, each function here is the one-device case.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Tree = TypeVar("Tree")
+
+RESTARTS = "restarts"
+
+
+def checked_mesh(mesh: Any) -> Mesh | None:
+    """A user's mesh with automatic axes, so that code outside the kernel needs no annotations."""
+    if mesh is None:
+        return None
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, not a {type(mesh).__name__}")
+    if RESTARTS in mesh.axis_names:
+        owners = np.vectorize(lambda device: device.process_index)(mesh.devices)
+        if np.ptp(owners, axis=mesh.axis_names.index(RESTARTS)).any():
+            raise ValueError(
+                'the "restarts" axis must lie within one process, since each process holds '
+                "episodes of its own"
+            )
+    return Mesh(
+        mesh.devices, mesh.axis_names, axis_types=(jax.sharding.AxisType.Auto,) * mesh.devices.ndim
+    )
+
+
+def spans_processes(mesh: Mesh | None) -> bool:
+    """Whether other processes hold episodes too."""
+    return mesh is not None and len(mesh.local_devices) < mesh.size
+
+
+def gathered(mesh: Mesh | None, tree: Tree) -> Tree:
+    """Every process's copy of some host values, stacked along a new first axis."""
+    if spans_processes(mesh):
+        return multihost_utils.process_allgather(jax.tree.map(np.asarray, tree))
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
+
+
+def largest(mesh: Mesh | None, *sizes: int) -> list[int]:
+    """The largest of each size over the processes."""
+    return gathered(mesh, np.array(sizes)).max(0).tolist()
+
+
+def spread(mesh: Mesh | None, tree: Tree, count: int) -> Tree:
+    """Deal this process's rows to its devices, padded with zeros to at least `count` rows."""
+    axes = _episode_axes(mesh)
+    shares = 1 if mesh is None else len(mesh.local_devices) // mesh.shape.get(RESTARTS, 1)
+
+    def place(leaf: np.ndarray) -> jax.Array:
+        each = -(-count // shares)
+        leaf = np.pad(leaf, [(0, each * shares - len(leaf))] + [(0, 0)] * (leaf.ndim - 1))
+        if mesh is None:
+            return jax.device_put(leaf)
+        # Dealt in turn, so that every device gets its part of the rows that are not padding.
+        dealt = leaf.reshape(each, shares, *leaf.shape[1:]).swapaxes(0, 1).reshape(leaf.shape)
+        return jax.make_array_from_process_local_data(
+            NamedSharding(mesh, PartitionSpec(axes)), dealt
+        )
+
+    return jax.tree.map(place, tree)
+
+
+def summed(mesh: Mesh | None, function: Callable[..., Tree], models: Any, *episodes: Any) -> Tree:
+    """`function(models, *episodes)`, added up over shares of the episodes.
+
+    `models` and the result have the restarts on their last axis.
+    """
+    if mesh is None:
+        return function(models, *episodes)
+    axes, restarts = _episode_axes(mesh), RESTARTS if RESTARTS in mesh.axis_names else None
+    count = jax.tree.leaves(models)[0].shape[-1]
+    extra = -count % mesh.shape.get(RESTARTS, 1)
+
+    def to_front(leaf: jax.Array) -> jax.Array:
+        return jnp.pad(jnp.moveaxis(leaf, -1, 0), [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), "edge")
+
+    def share(models: Any, *episodes: Any) -> Tree:
+        result = function(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), models), *episodes)
+        result = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), result)
+        return jax.lax.psum(result, axes) if axes else result
+
+    result = jax.shard_map(
+        share,
+        mesh=mesh,
+        in_specs=(PartitionSpec(restarts), *(PartitionSpec(axes) for _ in episodes)),
+        out_specs=PartitionSpec(restarts),
+        check_vma=False,
+    )(jax.tree.map(to_front, models), *episodes)
+    whole = jax.lax.with_sharding_constraint(result, NamedSharding(mesh, PartitionSpec()))
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf[:count], 0, -1), whole)
+
+
+def _episode_axes(mesh: Mesh | None) -> tuple[str, ...] | None:
+    return tuple(name for name in (mesh.axis_names if mesh else ()) if name != RESTARTS) or None

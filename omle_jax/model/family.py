@@ -1,0 +1,182 @@
+"""Models as functions of parameters."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from omle_jax.model.arrays import namespace, replaced
+from omle_jax.model.checks import check_count, check_horizon, check_key, check_memory
+from omle_jax.model.display import Summarised
+from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given, check_model
+from omle_jax.model.spaces import Spaces, as_labels
+
+# A model's probability tables, or anything of their shapes, by name.
+Rows = dict[str, Any]
+
+TABLES = ("initial", "transition", "emission", "first_emission")
+_LEAST = 1e-30  # stands in for a free probability of 0, which has no logit
+
+
+class SoftmaxFamily(Summarised, eqx.Module):
+    """Holds μ₁, T and O as softmax logits. Calling it gives the `POMDP`.
+
+    Any `equinox.Module` whose call returns a `POMDP` is a family; this is the tabular one.
+
+    Args:
+        model: The model to start from. It gives the shapes, labels and rewards.
+        known: Entries that keep the model's values, by table name ("initial", "transition",
+            "emission", "first_emission"): True for a whole table, or a mask that broadcasts to it.
+        forbidden: Entries that are exactly 0, given in the same way.
+
+    Attributes:
+        logits: The parameters, by table name. Those of fixed entries have no effect.
+    """
+
+    logits: dict[str, Array]
+    free: dict[str, Array]
+    template: POMDP
+
+    def __init__(
+        self,
+        model: POMDP,
+        *,
+        known: Mapping[str, Any] | None = None,
+        forbidden: Mapping[str, Any] | None = None,
+    ) -> None:
+        check_model(model)
+        tables = {name: np.asarray(table) for name, table in rows_of(model).items()}
+        kept, banned = _masks("known", known, tables), _masks("forbidden", forbidden, tables)
+        free = {name: ~kept[name] & ~banned[name] for name in tables}
+        tables = {name: np.where(banned[name], 0, table) for name, table in tables.items()}
+        for name, table in tables.items():
+            stuck = ~free[name].any(-1) & (np.abs(table.sum(-1) - 1) > 1e-4)
+            if stuck.any():
+                raise ValueError(
+                    f"row {np.argwhere(stuck)[0].tolist()} of {name} cannot sum to 1: it has no "
+                    "entry that is neither known nor forbidden"
+                )
+        weights = {name: np.maximum(table, _LEAST) for name, table in tables.items()}
+        self.template = jax.device_put(refilled(replaced(model, **tables), free, weights))
+        self.template = replaced(self.template, discount=model.discount)
+        self.logits = {name: jnp.asarray(np.log(table)) for name, table in weights.items()}
+        self.free = jax.device_put(free)
+
+    @classmethod
+    def random(
+        cls,
+        *,
+        states: int,
+        actions: Any,
+        observations: Any,
+        key: jax.Array,
+        horizon: int | None = None,
+        stationary: bool = True,
+        emission_given: EmissionGiven = "state",
+        forbidden: Mapping[str, Any] | None = None,
+    ) -> "SoftmaxFamily":
+        """A family at a random model. `actions` and `observations` are labels or their number."""
+        spaces = Spaces(as_labels("observations", observations), as_labels("actions", actions))
+        model = blank_model(spaces, states, emission_given, False, None if stationary else horizon)
+        if not stationary and horizon is None:
+            raise ValueError("stationary=False needs a horizon")
+        rng = np.random.default_rng(np.asarray(jax.random.key_data(check_key(key))))
+        draws = {name: rng.exponential(size=t.shape) for name, t in rows_of(model).items()}
+        model = refilled(model, all_free(model), draws)
+        return cls(replaced(model, horizon=horizon and check_horizon(horizon)), forbidden=forbidden)
+
+    def __call__(self) -> POMDP:
+        def weights(logits: Array, free: Array) -> Array:
+            top = jnp.where(free, logits, -jnp.inf).max(-1, keepdims=True)
+            return jnp.exp(jnp.where(free, logits - jax.lax.stop_gradient(top), 0))
+
+        arrays, rest = eqx.partition(self.template, eqx.is_array)
+        template = eqx.combine(jax.lax.stop_gradient(arrays), rest)
+        return refilled(template, self.free, jax.tree.map(weights, self.logits, self.free))
+
+    def _facts(self) -> dict[str, Any]:
+        return self.template._facts()
+
+
+def rows_of(model: POMDP) -> Rows:
+    """The model's probability tables."""
+    return {name: getattr(model, name) for name in TABLES if getattr(model, name) is not None}
+
+
+def all_free(model: POMDP) -> Rows:
+    """Masks under which every entry may change."""
+    return {name: np.ones(table.shape, bool) for name, table in rows_of(model).items()}
+
+
+def refilled(model: POMDP, free: Rows, weights: Rows) -> POMDP:
+    """Share what each row's fixed entries leave among its free ones, in proportion to `weights`.
+
+    A row whose weights are all 0 stays as it is.
+    """
+    xp = namespace(model, free, weights)
+
+    def refill(table: Any, free: Any, weights: Any) -> Any:
+        table, weights = xp.asarray(table), xp.where(free, weights, 0)
+        left = xp.maximum(1 - xp.where(free, 0, table).sum(-1, keepdims=True), 0)
+        total = weights.sum(-1, keepdims=True)
+        share = weights * (left / xp.where(total > 0, total, 1))
+        return xp.where(xp.asarray(free) & (total > 0), share, table).astype(table.dtype)
+
+    return replaced(model, **jax.tree.map(refill, rows_of(model), free, weights))
+
+
+def at_model(family: SoftmaxFamily, model: POMDP) -> SoftmaxFamily:
+    """The family with its logits moved to a model of the same shapes."""
+    xp = namespace(model)
+    logits = {name: xp.log(xp.maximum(xp.asarray(t), _LEAST)) for name, t in rows_of(model).items()}
+    return replaced(family, logits=logits)
+
+
+def blank_model(
+    spaces: Spaces, states: int, emission_given: Any, first_seen: bool, horizon: int | None
+) -> POMDP:
+    """A model of uniform rows. With a horizon its tables change with the step."""
+    check_emission_given(emission_given)
+    count, actions = check_count("states", states), len(spaces.actions)
+    given = {"state": (count,), "action": (actions, count), "move": (actions, count, count)}
+    steps = (horizon,) if horizon else ()
+    emission_steps = (horizon + (emission_given == "state"),) if horizon else ()
+    shapes = {
+        "initial": (count,),
+        "transition": (*steps, actions, count, count),
+        "emission": (*emission_steps, *given[emission_given], spaces.symbols),
+    }
+    if first_seen and emission_given != "state":
+        shapes["first_emission"] = (count, len(spaces.observations))
+    entries = sum(np.prod(shape, dtype=float) for shape in shapes.values())
+    check_memory(f"a model of {count:,} states and {spaces.symbols:,} symbols", 64 * entries)
+    tables: Rows = {name: np.full(shape, 1 / shape[-1]) for name, shape in shapes.items()}
+    return POMDP(
+        **tables,
+        emission_given=emission_given,
+        action_labels=spaces.actions,
+        observation_labels=spaces.observations,
+        reward_values=spaces.rewards,
+        ends=spaces.ends,
+    )
+
+
+def _masks(argument: str, masks: Mapping[str, Any] | None, tables: Rows) -> Rows:
+    result = {name: np.zeros(table.shape, bool) for name, table in tables.items()}
+    if masks is not None and not isinstance(masks, Mapping):
+        raise ValueError(f'{argument} must map table names to masks, as in {{"emission": True}}')
+    for name, mask in (masks or {}).items():
+        if name not in tables:
+            raise ValueError(f"{argument} names {name!r}, but the tables are {list(tables)}")
+        try:
+            result[name] |= np.asarray(mask)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{argument}[{name!r}] must be True or a boolean mask that broadcasts to "
+                f"{list(tables[name].shape)}"
+            ) from None
+    return result
