@@ -56,13 +56,14 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """What the preamble declares. `sign` is -1 for a file of costs."""
+    """What the preamble declares. `sign` is -1 for costs; `declared` is the actions' line."""
 
     states: Axis
     actions: Axis
     observations: Axis
     discount: float
     sign: float
+    declared: Statement
 
 
 def read_header(found: list[Statement]) -> Header:
@@ -86,7 +87,8 @@ def read_header(found: list[Statement]) -> Header:
         if meaning.lower() not in ("reward", "rewards", "cost", "costs"):
             raise statement.error(f"values must be 'reward' or 'cost', not {quoted(meaning)}")
         sign = -1.0 if meaning.lower().startswith("cost") else 1.0
-    return Header(axes[0], axes[1], axes[2], discount, sign)
+    assert given["actions"] is not None
+    return Header(axes[0], axes[1], axes[2], discount, sign, given["actions"])
 
 
 def read_start(statement: Statement | None, states: Axis) -> np.ndarray:

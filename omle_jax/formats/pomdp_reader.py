@@ -9,12 +9,11 @@ import numpy as np
 from omle_jax.formats.pomdp_header import Axis, Header, only, read_header, read_start
 from omle_jax.formats.pomdp_syntax import (
     MAX_CELLS,
-    PomdpFileError,
     Statement,
     error_at,
-    normalised,
     statements,
 )
+from omle_jax.formats.pomdp_tables import normalised, squeezed
 from omle_jax.model.checks import ROW_SUM_TOLERANCE, check_discount, check_horizon, check_memory
 from omle_jax.model.pomdp import POMDP
 
@@ -60,7 +59,7 @@ def read_pomdp(
     initial = read_start(start, states)
     if start is not None and _bad_rows(initial[None]).any():
         raise start.error(f"start sums to {initial.sum():.6g}, not 1")
-    initial /= initial.sum() if abs(initial.sum() - 1) > ROW_SUM_TOLERANCE else 1
+    initial = normalised(initial[None])[0]
 
     tables = {
         "T": _Probabilities("T", (actions, states, states), initial),
@@ -73,9 +72,9 @@ def read_pomdp(
         elif statement.keyword in tables:
             tables[statement.keyword].assign(statement)
     return POMDP(
-        normalised(initial[None])[0],
-        tables["T"].finished(os.fspath(path)),
-        tables["O"].finished(os.fspath(path)),
+        initial,
+        tables["T"].finished(header.declared),
+        tables["O"].finished(header.declared),
         horizon=horizon,
         discount=header.discount if discount is None else discount,
         emission_given="action",
@@ -84,15 +83,6 @@ def read_pomdp(
         action_labels=actions.labels,
         observation_labels=observations.labels,
     )
-
-
-def squeezed(table: np.ndarray) -> np.ndarray:
-    """The table with size 1 on each axis along which it is constant."""
-    for axis in range(table.ndim):
-        first = table.take([0], axis)
-        if (table == first).all():
-            table = first
-    return table
 
 
 class _Probabilities:
@@ -126,16 +116,16 @@ class _Probabilities:
         self._table[entry.index] = values
         self._lines[entry.index[:2]] = lines
 
-    def finished(self, path: str) -> np.ndarray:
+    def finished(self, declared: Statement) -> np.ndarray:
         bad = _bad_rows(self._table)
         if bad.any():
             action, state = np.argwhere(bad)[0]
             row = f"{self._keyword}: {self._axes[0].labels[action]} : {self._axes[1].labels[state]}"
             if not self._lines[action, state]:
-                raise PomdpFileError(f"{path}: no line gives the row {row}, which must sum to 1")
+                raise declared.error(f"no line gives the row {row} for an action declared here")
             total = self._table[action, state].sum()
             problem = f"the row {row}, last changed here, sums to {total:.6g}, not 1"
-            raise error_at(path, int(self._lines[action, state]), problem)
+            raise error_at(declared.path, int(self._lines[action, state]), problem)
         return normalised(self._table)
 
 

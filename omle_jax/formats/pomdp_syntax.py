@@ -40,7 +40,7 @@ class Statement(NamedTuple):
 
     def error(self, problem: str, word: int | None = None) -> PomdpFileError:
         """An error at one of the words, by index, or else at the keyword."""
-        line = self.line if word is None or word >= len(self.lines) else self.lines[word]
+        line = self.lines[word] if word is not None and self.lines else self.line
         return error_at(self.path, line, problem)
 
     def numbers(self, item: str, count: int, first: int = 0, unit: bool = False) -> list[float]:
@@ -105,19 +105,6 @@ def quoted(word: str) -> str:
 def whole_number(word: str) -> int | None:
     """The count or index that a word spells, if any. Absurdly long ones are all too large."""
     return int(word[:30]) if word.isascii() and word.isdigit() else None
-
-
-def normalised(table: np.ndarray) -> np.ndarray:
-    """The table in the working precision, with rows that sum to 1.
-
-    A row that is right to rounding is left alone, so that writing and reading change no bit.
-    """
-    result = table.astype(float_type())
-    error = np.abs(result.sum(-1, dtype=np.float64) - 1)
-    off = error > max(float(np.finfo(result.dtype).eps), 1e-14)
-    rows = table[off].astype(np.float64)
-    result[off] = rows / rows.sum(-1, keepdims=True)
-    return result
 
 
 def _words(path: str | os.PathLike[str]) -> tuple[list[str], list[int]]:

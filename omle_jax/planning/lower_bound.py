@@ -70,13 +70,13 @@ class Nodes:
         ]
         links[:, 1:] = ahead.ids[links[:, 1:]]
 
-        old = len(self.ids)
-        self._use(np.concatenate([self.vectors, *made]))
+        # New nodes stand first and so win ties: they have seen more of the later steps' nodes.
+        self._use(np.concatenate([*made, self.vectors]))
         witnesses = np.concatenate([beliefs, self._witnesses])
         live, first = np.unique(self.best(witnesses), return_index=True)
-        fresh = links[live[live >= old] - old]
-        self.ids = np.append(self.ids[live[live < old]], len(self.links) + np.arange(len(fresh)))
-        self.links = np.concatenate([self.links, fresh])
+        new, old = live[live < len(links)], live[live >= len(links)] - len(links)
+        self.ids = np.append(len(self.links) + np.arange(len(new)), self.ids[old])
+        self.links = np.concatenate([self.links, links[new]])
         self._witnesses = witnesses[first]
         self._use(self.vectors[live])
 

@@ -1,5 +1,6 @@
 """Which sweep to run next, how wide, and when to stop."""
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -8,9 +9,9 @@ import time
 from omle_jax.planning.sweeps import NARROWEST, Bounds, OutOfTime
 
 # A kind of sweep that has stopped paying runs at this fraction of the width.
-IDLE_SHARE = 1 / 8
-# Tightening pays while a sweep removes this much of the gap.
-USEFUL_TIGHTENING = 0.1
+IDLE_SHARE = 1 / 16
+# Tightening pays while a sweep lowers the upper bound by this share of the gap.
+USEFUL_TIGHTENING = 0.15
 # The rounds at the full size budget. Each draws its beliefs from the bounds that the last left.
 FULL_ROUNDS = 2
 
@@ -33,9 +34,11 @@ class _Track:
     pays: bool = True
 
     def next_width(self, wanted: int, seconds_left: float) -> int:
-        """The width to run at, or 0 if no worthwhile sweep would end in time."""
+        """The width to run at, or 0 if no sweep is worthwhile or would end in time."""
         if not self.pays:
-            wanted = max(int(wanted * IDLE_SHARE), min(wanted, NARROWEST))
+            wanted = int(wanted * IDLE_SHARE)
+            if wanted < 2 * self.width:
+                return 0
         if not self.seconds or math.isinf(seconds_left):
             return wanted
         # Cost grows at most as the width squared. A sweep cut short is wasted, hence the margin.
@@ -57,14 +60,18 @@ def refine(bounds: Bounds, tolerance: float, widest: int, deadline: float) -> St
 
     tracks = [_Track(tightens=True), _Track(tightens=False)]
     wanted, full_rounds = min(NARROWEST, widest), 0
+    if gap() <= allowed():
+        # A blind policy is optimal, but should still respond to what the model rules out.
+        with contextlib.suppress(OutOfTime):
+            bounds.improve(wanted)
     while gap() > allowed():
         if full_rounds == FULL_ROUNDS:
             return Stop.SIZE
         widths = []
-        for track in tracks:
-            began, before = time.monotonic(), gap()
+        for track in sorted(tracks, key=lambda track: not track.pays):
+            began, value, upper_bound = time.monotonic(), bounds.value, bounds.upper_bound
             width = track.next_width(wanted, deadline - began)
-            if not width or before <= allowed():
+            if not width or gap() <= allowed():
                 continue
             try:
                 if track.tightens:
@@ -75,13 +82,16 @@ def refine(bounds: Bounds, tolerance: float, widest: int, deadline: float) -> St
                 return Stop.TIME
             widths.append(width)
             track.width, track.seconds = width, time.monotonic() - began
-            enough = USEFUL_TIGHTENING * before if track.tightens else allowed()
-            track.pays = before - gap() > enough
-        if not widths:
+            if track.tightens:
+                track.pays = upper_bound - bounds.upper_bound > USEFUL_TIGHTENING * gap()
+            else:
+                track.pays = bounds.value - value > allowed()
+        if not widths and all(track.pays for track in tracks):
             return Stop.TIME
-        if not any(track.pays for track in tracks):
+        if not widths or not any(track.pays for track in tracks):
             for track in tracks:
                 track.pays = True
-        full_rounds += max(widths) == widest
-        wanted = min(widest, wanted * (4 if wanted < 256 else 2))
+        full_rounds += widest in widths
+        reached = max(track.width for track in tracks)
+        wanted = min(widest, reached * (4 if reached < 256 else 2))
     return Stop.CLOSED

@@ -11,8 +11,8 @@ from omle_jax.model.dynamics import Dynamics
 
 # Below this, dividing by a branch's probability could overflow; it adds nothing to any value.
 IMPOSSIBLE = 1e-200
-# Batches are cut so that their temporaries hold about this many numbers.
-BLOCK = 1 << 20
+# Batches are cut so that their temporaries hold about this many numbers, and so stay in the cache.
+BLOCK = 1 << 17
 
 
 class Branches(NamedTuple):
@@ -28,7 +28,9 @@ class Branches(NamedTuple):
 class Step(ABC):
     """One step with S states, A actions and Y things to see. `reward` is `[A, S]`."""
 
-    def __init__(self, transition: np.ndarray, seen: int, reward: np.ndarray, discount: float):
+    def __init__(
+        self, transition: np.ndarray, seen: int, reward: np.ndarray, discount: float
+    ) -> None:
         self.reward, self.discount, self.seen = reward, discount, seen
         self.actions, self.states = reward.shape
         self._forward = _compact(transition.transpose(0, 2, 1).reshape(-1, self.states))
@@ -76,7 +78,7 @@ class _ByArrival(Step):
 
     def __init__(
         self, transition: np.ndarray, emission: np.ndarray, reward: np.ndarray, discount: float
-    ):
+    ) -> None:
         super().__init__(transition, emission.shape[-1], reward, discount)
         self._moves = [_compact(table) for table in transition]
         by_sight = np.ascontiguousarray(emission[:, 0].transpose(0, 2, 1))
@@ -113,7 +115,7 @@ class _ByMove(Step):
 
     def __init__(
         self, transition: np.ndarray, emission: np.ndarray, reward: np.ndarray, discount: float
-    ):
+    ) -> None:
         super().__init__(transition, emission.shape[-1], reward, discount)
         self._joint = np.ascontiguousarray((transition[..., None] * emission).transpose(1, 0, 3, 2))
 
@@ -147,14 +149,15 @@ def steps_of(process: Dynamics) -> list[Step]:
 
 def blocks(count: int, size: int) -> Iterator[slice]:
     """Cuts of `count` rows, each of which needs `size` numbers of working space."""
-    rows = max(1, BLOCK // size)
+    # Too few rows waste more on Python than the cache saves, but memory has the last word.
+    rows = max(1, BLOCK // size, min(32, 32 * BLOCK // size))
     return (slice(start, start + rows) for start in range(0, count, rows))
 
 
 def best_match(queries: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """For each row of `queries`, the index of the row of `vectors` with the largest product."""
     best = np.empty(len(queries), np.intp)
-    for rows in blocks(len(queries), 2 * len(vectors)):
+    for rows in blocks(len(queries), len(vectors)):
         best[rows] = (queries[rows].astype(vectors.dtype, copy=False) @ vectors.T).argmax(1)
     return best
 

@@ -11,8 +11,9 @@ from omle_jax.planning.lower_bound import Nodes, opening_nodes
 from omle_jax.planning.steps import IMPOSSIBLE, steps_of
 from omle_jax.planning.upper_bound import SAME, Ceiling, fingerprint
 
-# The weight of one random action beside the policy's own, which has weight 1.
-EXPLORATION = 0.1
+# Beside the policy's own action, which has weight 1, its play branches into the action that the
+# upper bound favours and a random one, with these weights.
+OPTIMISM, EXPLORATION = 0.3, 0.05
 # However much a step is discounted, it may have this many beliefs.
 NARROWEST = 16
 
@@ -101,6 +102,7 @@ class Bounds:
         step, rows = self._steps[index], np.arange(len(front.beliefs))
         share = np.zeros((len(rows), step.actions))
         share[rows, self._rng.integers(step.actions, size=len(rows))] = EXPLORATION
+        share[rows, self._ceilings[index].action(front.beliefs)] = OPTIMISM
         share[rows, self.nodes[index].action(front.beliefs)] = 1
         out = step.branches(front.beliefs, share > 0)
         weight = front.weight[out.parent] * share[out.parent, out.action] * out.chance
@@ -153,8 +155,8 @@ class Bounds:
     def _back(self, fronts: list[np.ndarray], width: int, upper: bool) -> None:
         for index in reversed(range(len(fronts))):
             step, beliefs, ahead = self._steps[index], fronts[index], self.nodes[index + 1]
-            # Knowing the value of each certain state tightens the bound at every belief.
-            if upper and 2 * step.states <= self._width_at(index, width):
+            # The certain states tighten the bound at every belief, and give nodes for surprises.
+            if 2 * step.states <= self._width_at(index, width):
                 beliefs = np.concatenate([np.eye(step.states), beliefs])
             links, ceilings = [], []
             for rows in step.blocks(len(beliefs)):

@@ -62,6 +62,10 @@ class Ceiling:
             bound = np.minimum(bound, nearest)
         return bound
 
+    def action(self, beliefs: np.ndarray) -> np.ndarray:
+        """The action that the informed bound favours at each belief."""
+        return best_match(beliefs, self.informed)
+
     def add(self, beliefs: np.ndarray, action_values: np.ndarray) -> None:
         """Take in upper bounds `[B, A]` on each action's value at beliefs, the weightiest first."""
         certain, state = np.nonzero(beliefs >= 1)
