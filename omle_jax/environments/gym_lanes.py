@@ -65,8 +65,8 @@ class VectorLanes:
 
     def step(self, actions: list[Any], rng: np.random.Generator) -> list[Step]:
         """Take one action in each lane."""
-        space = self.action_space
-        batch = concatenate(space, actions, create_empty_array(space, self.count))
+        empty: Any = create_empty_array(self.action_space, self.count)
+        batch = concatenate(self.action_space, actions, empty)
         observations, rewards, terminated, truncated, info = self.env.step(batch)
         seen = list(iterate(self.env.observation_space, copy.deepcopy(observations)))
         steps = zip(rewards.tolist(), terminated.tolist(), truncated.tolist(), strict=True)

@@ -113,7 +113,7 @@ class Boosted(eqx.Module):
         whole = state.tried >= self._shares(state.task)[1]
         return int(np.where(whole, state.totals, -np.inf).argmax())
 
-    def _start(self, task: Task, key: np.ndarray) -> Any:
+    def _start(self, task: Task, key: Any) -> Any:
         share = replaced(task, episodes=self._shares(task)[0])
         return self.learner.init(share, key=jax.random.wrap_key_data(key))
 

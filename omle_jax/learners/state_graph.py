@@ -106,11 +106,11 @@ def best_actions(model: POMDP) -> list[int]:
     The actions so far fix the state, so observations have nothing to add.
     """
     process = dynamics(model)
-    moves = process.transition.argmax(-1)
+    moves = np.asarray(process.transition).argmax(-1)
+    reward, goes_on = np.asarray(process.reward), np.asarray(process.emission)[:, 0, 0].sum(-1)
     values, choices = np.zeros(model.states), []
     for step in reversed(range(process.horizon)):
-        goes_on = process.emission[step, 0, 0].sum(-1)
-        by_action = process.reward[step] + process.discount * (goes_on * values)[moves[step]]
+        by_action = reward[step] + process.discount * (goes_on[step] * values)[moves[step]]
         values = by_action.max(0)
         choices.append(by_action.argmax(0))
     state, actions = 0, []

@@ -144,8 +144,8 @@ def _revealing(
 def _sizes(states: int, observations: int, actions: int) -> tuple[int, int, int]:
     for name, size in {"states": states, "observations": observations, "actions": actions}.items():
         check_count(name, size, least=2)
-    size = 24.0 * states * (actions * states + observations)
-    check_memory(f"a problem with {states:,} states", size)
+    needed = 24.0 * states * (actions * states + observations)
+    check_memory(f"a problem with {states:,} states", needed)
     return states, observations, actions
 
 
@@ -192,7 +192,7 @@ def _needed_and_ceiling(model: POMDP) -> tuple[float, float]:
     The bound is the value to an agent that sees the state.
     """
     process = dynamics(model)
-    transition, reward = process.transition[0], process.reward[0]
+    transition, reward = np.asarray(process.transition[0]), np.asarray(process.reward[0])
     uniform = informed = np.zeros(model.states)
     constant = np.zeros(reward.shape)
     for _ in range(process.horizon):
