@@ -96,8 +96,7 @@ def read_rewards(column: Column, known: tuple[float, ...] | None) -> tuple[np.nd
     values = np.unique(rewards[~np.isnan(rewards)]).tolist()
     if not _few(dataclasses.replace(column, values=values)).values:
         raise ValueError(f"{column.place()} is blank in every row")
-    # Rounding noise, such as 0.1 + 0.2 beside 0.3, makes no symbol of its own.
-    return rewards, list(set(_shortest(values, [f"{value:.12g}" for value in values])))
+    return rewards, values
 
 
 def read_flags(column: Column) -> np.ndarray:

@@ -74,7 +74,7 @@ def read_episodes(
     paid, values = np.full(len(owner), np.nan), None
     if reward is not None:
         paid, values = read_rewards(columns[reward], known.rewards if known else None)
-        undeclared = ~np.isnan(paid) & ~nearest_reward(paid, sorted(values))[1]
+        undeclared = ~np.isnan(paid) & ~nearest_reward(paid, values)[1]
         columns[reward].refuse(
             undeclared,
             f"reward {paid[undeclared.argmax()]:g} is not among {show(values)}, those of like=",

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, UInt8
 
 from omle_jax.model.arrays import replaced
 from omle_jax.model.display import Summarised
-from omle_jax.model.sequences import index_arrays, reward_array
+from omle_jax.model.sequences import entry_count, index_arrays, reward_array
 from omle_jax.model.spaces import Labels, Spaces, as_label, as_reward_values, positions, show
 
 if TYPE_CHECKING:
@@ -79,15 +79,17 @@ class Episodes(Summarised, eqx.Module):
         )
         endings = np.full(len(steps), UNSEEN, np.int8)
         if terminated is not None:
-            endings = _per_episode("terminated", np.asarray(terminated, bool), steps).astype(
-                np.int8
-            )
+            flags = _per_episode("terminated", np.asarray(terminated), steps)
+            unclear = ~np.isin(flags, (0, 1))
+            if unclear.any():
+                raise ValueError(f"episode {unclear.argmax()}: terminated must be True or False")
+            endings = flags.astype(np.int8)
             if ((endings == TERMINATED) & (steps == 0)).any():
                 episode = int(np.argmax((endings == TERMINATED) & (steps == 0)))
                 raise ValueError(f"episode {episode} is terminated before its first action")
         paid, values = None, None
         if rewards is not None:
-            padded = lengths is not None or steps.min() < len(observations[int(steps.argmin())]) - 1
+            padded = lengths is not None or entry_count(observations) > (steps + 1).sum()
             paid, values = reward_array(rewards, steps, padded, reward_values)
         elif reward_values is not None:
             raise ValueError("reward_values needs rewards")
@@ -98,8 +100,12 @@ class Episodes(Summarised, eqx.Module):
     @staticmethod
     def join(parts: Sequence["Episodes"]) -> "Episodes":
         """All the episodes of `parts`, in order. Labels are matched by value and pooled."""
+        parts = list(parts)
         if not parts:
             raise ValueError("there are no episodes to join")
+        for part in parts:
+            if not isinstance(part, Episodes):
+                raise ValueError(f"only Episodes can be joined, not a {type(part).__name__}")
         if len({part.spaces.rewards is None for part in parts}) > 1:
             raise ValueError("cannot join episodes whose rewards are symbols with others")
         values = [value for part in parts for value in part.spaces.rewards or ()]
@@ -213,7 +219,7 @@ def reindexed(indices: np.ndarray, source: Labels, target: Labels) -> np.ndarray
 def _pooled(label_sets: list[Labels]) -> Labels:
     pool = max(label_sets, key=lambda labels: (not isinstance(labels, range), len(labels)))
     for labels in label_sets:
-        missing = [labels[i] for i in np.flatnonzero(positions(labels, pool) < 0)]
+        missing = [labels[i] for i in np.flatnonzero(positions(labels, pool) < 0).tolist()]
         if missing and isinstance(labels, range):
             raise ValueError(
                 f"cannot join {len(labels)} plain indices with the labels {show(pool)}"
@@ -223,7 +229,8 @@ def _pooled(label_sets: list[Labels]) -> Labels:
 
 
 def _per_episode(name: str, values: Any, steps: np.ndarray) -> Any:
-    if np.isscalar(values) or getattr(values, "ndim", 1) != 1 or len(values) != len(steps):
+    listed = hasattr(values, "__len__") and not np.isscalar(values)
+    if not listed or getattr(values, "ndim", 1) != 1 or len(values) != len(steps):
         raise ValueError(f"{name} must have one entry for each of the {len(steps)} episodes")
     return values
 

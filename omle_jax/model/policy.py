@@ -47,19 +47,21 @@ class Policy(Summarised, eqx.Module):
     @classmethod
     def uniform(cls, spaces: Spaces, horizon: int) -> "Policy":
         """Every action equally likely for `horizon` steps. `spaces` is a model's or a task's."""
-        count = len(spaces.actions)
+        count = len(_checked(spaces).actions)
         return _blind(np.full((check_horizon(horizon), count), 1 / count), spaces)
 
     @classmethod
     def from_actions(cls, spaces: Spaces, actions: Sequence[Any]) -> "Policy":
         """The given actions, by label and in order, whatever is seen."""
         check_horizon(len(actions))
-        indices = [spaces.action_index(action) for action in actions]
+        indices = [_checked(spaces).action_index(action) for action in actions]
         return _blind(np.eye(len(spaces.actions))[indices], spaces)
 
     @classmethod
     def mixture(cls, policies: Sequence["Policy"]) -> "Policy":
         """Draws one of `policies` uniformly at the start of an episode and follows it."""
+        for policy in policies:
+            check_policy(policy, 1)
         if len({policy.horizon for policy in policies}) != 1:
             raise ValueError("a mixture needs at least one policy, and all of the same horizon")
         spaces = max((policy.spaces for policy in policies), key=lambda s: s.rewards is not None)
@@ -104,6 +106,8 @@ class Policy(Summarised, eqx.Module):
             key: A JAX key, needed where the policy is stochastic. One key can serve a whole
                 episode, since the step is folded into it.
         """
+        if not isinstance(node, Node):
+            raise ValueError(f"node must come from start() or the last act(), not be {node!r}")
         if node.step >= self.horizon:
             raise ValueError(f"the policy has taken all {self.horizon} actions of its horizon")
         seen = self.spaces.observation_index(observation)
@@ -180,6 +184,12 @@ def then_uniform(policy: Policy, steps: int) -> Policy:
     probs = np.array(policy.action_probs)
     probs[steps:] = 1 / probs.shape[-1]
     return replaced(policy, action_probs=probs)
+
+
+def _checked(spaces: Any) -> Spaces:
+    if not isinstance(spaces, Spaces):
+        raise ValueError(f"expected a model's or a task's .spaces, not a {type(spaces).__name__}")
+    return spaces
 
 
 def _blind(action_probs: np.ndarray, spaces: Spaces) -> Policy:

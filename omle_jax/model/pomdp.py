@@ -1,6 +1,6 @@
 """The tabular POMDP."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import equinox as eqx
@@ -285,7 +285,8 @@ class _Shapes:
 
 
 def _by_observation(reward: Reward, spaces: Spaces, shapes: _Shapes) -> Any:
-    if isinstance(reward, Mapping):
+    # A pandas Series is a mapping too: its index, not its order, says what pays.
+    if hasattr(reward, "items") and getattr(reward, "ndim", 1) == 1:
         paid = {}
         for label, value in reward.items():
             if as_label(label) not in spaces.observations:
@@ -305,14 +306,15 @@ def _emitted_rewards(reward_values: Any) -> tuple[float, ...] | None:
     if reward_values is None:
         return None
     rewards = as_reward_values(reward_values)
-    if (np.diff(np.asarray(reward_values, float)) <= 0).any():
+    if len(rewards) < len(reward_values) or (np.diff(np.asarray(reward_values, float)) < 0).any():
         raise ValueError(f"reward_values must be distinct and rising, not {reward_values!r}")
     return rewards
 
 
 def _terminal_indices(terminal: Any, labels: Labels, initial: Any) -> tuple[int, ...]:
     indices = set()
-    for state in map(as_label, terminal):
+    listed = isinstance(terminal, Iterable) and not isinstance(terminal, str)
+    for state in map(as_label, terminal if listed else () if terminal is None else [terminal]):
         if isinstance(state, bool) or state not in labels:
             raise ValueError(f"terminal names {state!r}, which is not among {show(labels)}")
         index = labels.index(state)

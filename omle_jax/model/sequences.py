@@ -61,9 +61,14 @@ def reward_array(
     return np.where(np.arange(paid.shape[1]) < steps[:, None], paid, 0).astype(float), values
 
 
+def entry_count(sequences: Any) -> int:
+    """How many entries the rows hold in all, padding included."""
+    return sequences.size if getattr(sequences, "ndim", None) == 2 else sum(map(len, sequences))
+
+
 def _padded(name: str, sequences: Any) -> tuple[np.ndarray, np.ndarray]:
     """One row per episode, padded with -1, and each row's length."""
-    if not hasattr(sequences, "__len__"):
+    if not hasattr(sequences, "__len__") or getattr(sequences, "ndim", 1) == 0:
         raise ValueError(f"{name} must be a list of sequences, one for each episode")
     if len(sequences) == 0:
         raise ValueError("there are no episodes")
@@ -81,7 +86,7 @@ def _padded(name: str, sequences: Any) -> tuple[np.ndarray, np.ndarray]:
         rows.append(_numeric(f"episode {episode} of {name}", row))
     counts = np.array([len(row) for row in rows])
     check_memory(f"padding {len(rows):,} episodes to the longest", 8.0 * len(rows) * counts.max())
-    flat = np.concatenate(rows)
+    flat = np.concatenate([row for row in rows if len(row)] or rows)
     table = np.full((len(rows), counts.max()), -1, np.result_type(flat, np.int8))
     table[np.arange(counts.max()) < counts[:, None]] = flat
     return table, counts

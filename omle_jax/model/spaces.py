@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -88,10 +88,15 @@ def as_labels(name: str, labels: Any, count: int | None = None) -> Labels:
         labels = range(int(labels or 0) if labels is not None else count or 0)
     if isinstance(labels, str):
         raise ValueError(f"{name} must be a list of labels, not the text {labels!r}")
+    if isinstance(labels, set | frozenset) or not isinstance(labels, Iterable):
+        raise ValueError(f"{name} must be a list of labels, in order, not {labels!r}")
     if labels.__class__ is not range or labels != range(len(labels)):
         labels = tuple(map(as_label, labels))
         if None in labels:
             raise ValueError(f"{name} cannot hold None, which means not observed")
+        for label in labels:
+            if not isinstance(label, Hashable) or label != label:
+                raise ValueError(f"{name} cannot hold {label!r}; use numbers, text or tuples")
         repeated = [label for label, times in Counter(labels).items() if times > 1]
         if repeated:
             raise ValueError(f"{name} holds {repeated[0]!r} more than once")
@@ -109,7 +114,10 @@ def as_reward_values(values: Any) -> tuple[float, ...]:
         raise ValueError(f"reward_values must be a list of numbers, not {values!r}")
     if not np.isfinite(array).all():
         raise ValueError(f"reward_values must be finite, not {values!r}")
-    return tuple(float(str(value)) + 0.0 for value in np.unique(array))
+    decimals = sorted(map(str, np.unique(array)), key=len, reverse=True)
+    # Rounding noise, such as 0.1 + 0.2 beside 0.3, makes no reward of its own.
+    shortest = {f"{float(text):.12g}": float(text) + 0.0 for text in decimals}
+    return tuple(sorted(shortest.values()))
 
 
 def nearest_reward(rewards: Any, values: Sequence[float]) -> tuple[Any, Any]:
