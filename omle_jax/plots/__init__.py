@@ -1,1 +1,7 @@
-"""Figures."""
+"""Figures. Each function draws on `ax`, or on a new figure, and returns the matplotlib axes."""
+
+from omle_jax.plots.curves import fit_progress, optimism, regret
+from omle_jax.plots.graph import policy
+from omle_jax.plots.heat_maps import beliefs, emission, transition
+
+__all__ = ["beliefs", "emission", "fit_progress", "optimism", "policy", "regret", "transition"]

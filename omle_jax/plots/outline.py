@@ -1,0 +1,91 @@
+"""A policy's first steps as a small graph: reachable nodes, merged where they act alike."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from omle_jax.model.arrays import at_step
+from omle_jax.model.policy import Policy, in_spaces
+from omle_jax.model.pomdp import POMDP
+from omle_jax.model.symbols import emitting, opening_emission, stacked, step_emission
+
+# An event less likely than this, at the node where it would happen, is not drawn.
+RARE = 1e-3
+
+# (action, observation, reward) as indices. At the start it is (controller, observation, 0), and
+# observation -1 means that nothing is seen.
+Event = tuple[int, int, int]
+Exits = dict[Event, int]
+
+
+class Box(NamedTuple):
+    """A node as drawn: its distribution over actions, and the next layer's box for each event."""
+
+    action_probs: tuple[float, ...]
+    exits: Exits
+
+
+def explore(
+    policy: Policy, model: POMDP | None, steps: int
+) -> tuple[Policy, list[dict[int, Exits]]]:
+    """The policy in the model's spaces, and the exits of its start and its reachable nodes."""
+    seen, paid, _ = policy.spaces.symbol_shape
+    # Without a model, everything can follow every action, as in a world of one state.
+    moves = np.ones((1, len(policy.spaces.actions), 1, 1))
+    emitted, opening = np.ones((1, 1, 1, 1, seen, paid)), np.ones((seen, 1))
+    first_seen = bool((policy.opening[:, :-1] != policy.opening[:, :1]).any())
+    if model is not None:
+        reads = policy.spaces.rewards is not None
+        model = emitting(model, policy.spaces.rewards)
+        policy = in_spaces(policy, model.spaces)
+        moves, emitted = stacked(model.transition, 3), step_emission(model)[..., 0]
+        emitted = emitted if reads else emitted.sum(-1, keepdims=True)
+        first, first_seen = opening_emission(model), model.first_seen
+        opening = np.asarray(model.initial) * (np.ones((1, 1)) if first is None else first.T)
+    elif not first_seen:
+        opening = opening[:1]
+
+    # `mass[node]` is the chance of being there in each state.
+    mass: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(moves.shape[-1]))
+    start: Exits = {}
+    for controller in np.flatnonzero(policy.weights).tolist():
+        for row in _likely(opening.sum(1))[:, 0].tolist():
+            event = (controller, row if first_seen else -1, 0)
+            start[event] = int(policy.opening[event[:2]])
+            mass[start[event]] += policy.weights[controller] * opening[row]
+    layers = [{0: start}]
+    for step in range(steps):
+        here, mass = mass, defaultdict(lambda: np.zeros(moves.shape[-1]))
+        layers.append({node: {} for node in here})
+        for node, belief in here.items() if step < steps - 1 else ():
+            for action in np.flatnonzero(policy.action_probs[step, node]).tolist():
+                flow = belief[:, None] / belief.sum() * at_step(moves, step)[action]
+                table = at_step(at_step(emitted, step), action)
+                flow = flow.sum(0, keepdims=True) if len(table) == 1 else flow
+                after = np.einsum("st,stor->ort", flow, table)
+                share = belief.sum() * policy.action_probs[step, node, action]
+                successor = at_step(policy.successor[step, node], action)
+                for o, r in _likely(after.sum(-1)).tolist():
+                    layers[-1][node][action, o, r] = int(successor[o, r])
+                    mass[int(successor[o, r])] += share * after[o, r]
+    return policy, [layer for layer in layers if layer]
+
+
+def merged(policy: Policy, layers: list[dict[int, Exits]]) -> list[list[Box]]:
+    """The start and each step's boxes. Nodes share one if they act alike within these layers."""
+    boxes: list[list[Box]] = []
+    box_of: dict[int, int] = {}
+    for step, layer in reversed(list(enumerate(layers, -1))):
+        distinct: dict[tuple, int] = {}
+        ahead, box_of = box_of, {}
+        for node, exits in layer.items():
+            probs = tuple(policy.action_probs[step, node].tolist()) if step >= 0 else ()
+            leads = tuple((event, ahead[to]) for event, to in exits.items() if ahead)
+            box_of[node] = distinct.setdefault((probs, leads), len(distinct))
+        boxes.insert(0, [Box(probs, dict(leads)) for probs, leads in distinct])
+    return boxes
+
+
+def _likely(chances: np.ndarray) -> np.ndarray:
+    return np.argwhere(chances > RARE * chances.max())
