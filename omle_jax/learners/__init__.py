@@ -1,1 +1,21 @@
 """Who plays what next: OMLE, the papers' other learners, and baselines."""
+
+from omle_jax.learners.baselines import EpsilonGreedy, Greedy, PosteriorSampling, UniformThenCommit
+from omle_jax.learners.boosting import Boosted
+from omle_jax.learners.commit import ExploreThenCommit
+from omle_jax.learners.deterministic import Deterministic
+from omle_jax.learners.omle import OMLE
+from omle_jax.learners.protocol import Proposal, Recommendation
+
+__all__ = [
+    "OMLE",
+    "Boosted",
+    "Deterministic",
+    "EpsilonGreedy",
+    "ExploreThenCommit",
+    "Greedy",
+    "PosteriorSampling",
+    "Proposal",
+    "Recommendation",
+    "UniformThenCommit",
+]

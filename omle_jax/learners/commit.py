@@ -80,9 +80,13 @@ class ExploreThenCommit(eqx.Module):
     def _share(self, task: Task) -> int:
         if self.explore is not None:
             return min(self.explore, task.episodes or self.explore)
-        if task.episodes is None:
-            raise ValueError(
-                "ExploreThenCommit cannot tell how long to explore; pass explore=, or give the "
-                "task its episodes="
-            )
-        return math.ceil(min(2 * task.episodes ** (2 / 3), task.episodes / 2))
+        return default_share(task)
+
+
+def default_share(task: Task) -> int:
+    """How long to explore before committing: 2 K^(2/3) of K episodes, and at most half."""
+    if task.episodes is None:
+        raise ValueError(
+            "cannot tell how long to explore; pass explore=, or give the task its episodes="
+        )
+    return math.ceil(min(2 * task.episodes ** (2 / 3), task.episodes / 2))

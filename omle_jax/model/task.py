@@ -27,6 +27,7 @@ class Task(Summarised, eqx.Module):
         first_seen: Whether there is an observation before the first action.
         ends: Whether an episode is known to be able to end before the horizon.
         episodes: How many episodes the learner will get in all, if that is known.
+        mesh: A `jax.sharding.Mesh` for the learner to spread its work over.
     """
 
     spaces: Spaces = eqx.field(static=True)
@@ -35,6 +36,7 @@ class Task(Summarised, eqx.Module):
     reward: Float[np.ndarray, "*steps O"] | None
     first_seen: bool = eqx.field(static=True)
     episodes: int | None = eqx.field(static=True)
+    mesh: Any = eqx.field(static=True)
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class Task(Summarised, eqx.Module):
         first_seen: bool = True,
         ends: bool = False,
         episodes: int | None = None,
+        mesh: Any = None,
     ) -> None:
         if reward is None and reward_values is None:
             raise ValueError(
@@ -65,6 +68,7 @@ class Task(Summarised, eqx.Module):
         self.reward = None if reward is None else reward_table(reward, self.spaces, self.horizon)
         self.first_seen = bool(first_seen)
         self.episodes = None if episodes is None else check_count("episodes", episodes)
+        self.mesh = mesh
 
     def _facts(self) -> dict[str, Any]:
         return {

@@ -58,6 +58,12 @@ def replan(
     return policy, process.opening_reward + scores.max(1).sum(), Sketch(vectors, actions)
 
 
+def softened(policy: Controller, share: Array | float) -> Controller:
+    """The controller with a share of its actions drawn uniformly."""
+    probs = policy.action_probs
+    return policy._replace(action_probs=(1 - share) * probs + share / probs.shape[-1])
+
+
 def _best(beliefs: Float[Array, "... S"], vectors: Float[Array, "N S"]) -> Int[Array, "..."]:
     """The index of each belief's best vector."""
     return contract("...s,ns->...n", beliefs, vectors).argmax(-1).astype(jnp.int32)
