@@ -104,5 +104,7 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="past the limit"):
         om.write_pomdp(blind_start(), path)
     assert path.read_text() == "the old file" and list(tmp_path.iterdir()) == [path]
+    with pytest.raises(ValueError, match="is a folder"):
+        om.write_pomdp(blind_start(), tmp_path)
     with pytest.raises(ValueError, match="does not exist"):
         om.write_pomdp(blind_start(), tmp_path / "absent" / "model.POMDP")

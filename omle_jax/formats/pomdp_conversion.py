@@ -45,7 +45,9 @@ class Tables:
         _check_size(len(self.transition), len(index), self.emission.shape[-1], self.reward)
         return Tables(
             self.initial[index],
-            *(_by_state(table, index) for table in (self.transition, self.emission, self.reward)),
+            self.transition[:, index][:, :, index],
+            _by_state(self.emission, index),
+            _by_state(self.reward, index),
             self.terminal[index],
             labels,
         )
@@ -200,7 +202,7 @@ def _seen_on_arrival(tables: Tables, symbols: Labels, ends: bool) -> Tables:
     used = (joint > 0).any((0, 1))
     used[tables.initial > 0, 0] = True
     state, symbol = np.nonzero(used)
-    labels = [(tables.states[s], symbols[y]) for s, y in zip(state, symbol, strict=True)]
+    labels = [(tables.states[s], symbols[y]) for s, y in np.argwhere(used).tolist()]
     _, left, entered, seen = tables.reward.shape
     reward = tables.reward[:, :, state % entered, symbol % seen, None]
     _check_size(len(joint), len(state), len(symbols), reward)
@@ -216,8 +218,7 @@ def _seen_on_arrival(tables: Tables, symbols: Labels, ends: bool) -> Tables:
 
 def _by_state(table: np.ndarray, index: np.ndarray) -> np.ndarray:
     for axis in (1, 2):
-        # A transition table has real state axes even when there is a single state.
-        table = table.take(index, axis) if table.ndim == 3 or table.shape[axis] > 1 else table
+        table = table.take(index, axis) if table.shape[axis] > 1 else table
     return table
 
 

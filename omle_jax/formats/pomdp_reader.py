@@ -24,7 +24,7 @@ MAX_ROUNDING = 0.025
 class _Entry(NamedTuple):
     """What a T, O or R statement selects, how to name that, and where its body starts."""
 
-    index: tuple[int | slice, ...]
+    cells: tuple[int | slice, ...]
     shape: tuple[int, ...]
     item: str
     body: int
@@ -113,8 +113,8 @@ class _Probabilities:
             values = np.reshape(values, shape) if shape else values[0]
             if len(shape) == 2 and len(body) == values.size:
                 lines = statement.lines[entry.body :: shape[1]]
-        self._table[entry.index] = values
-        self._lines[entry.index[:2]] = lines
+        self._table[entry.cells] = values
+        self._lines[entry.cells[:2]] = lines
 
     def finished(self, declared: Statement) -> np.ndarray:
         bad = _bad_rows(self._table)
@@ -139,11 +139,11 @@ class _Rewards:
 
     def assign(self, statement: Statement) -> None:
         entry = _entry(statement, self._axes)
-        if len(entry.index) < 2:
+        if len(entry.cells) < 2:
             raise statement.error(f"{entry.item} needs a state too: 'R: action : state ...'")
         numbers = statement.numbers(entry.item, math.prod(entry.shape), entry.body)
         values = squeezed(np.reshape(numbers, entry.shape))
-        varies = [isinstance(index, int) for index in entry.index] + [n > 1 for n in values.shape]
+        varies = [isinstance(index, int) for index in entry.cells] + [n > 1 for n in values.shape]
         shape = tuple(
             len(axis) if needed else size
             for axis, needed, size in zip(self._axes, varies, self._table.shape, strict=True)
@@ -156,7 +156,7 @@ class _Rewards:
                 )
             check_memory(f"the reward table of {statement.path}", 24 * math.prod(shape))
             self._table = np.broadcast_to(self._table, shape).copy()
-        self._table[entry.index] = values
+        self._table[entry.cells] = values
 
     def finished(self) -> np.ndarray:
         return self._sign * squeezed(self._table) + 0.0

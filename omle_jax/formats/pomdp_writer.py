@@ -42,7 +42,9 @@ def write_pomdp(
     check_model(model)
     if is_traced(model):
         raise ValueError("write_pomdp cannot run under jit, vmap or grad")
-    path = Path(path)
+    path = Path(path).resolve()
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is a folder or a device; give the path of a file")
     if not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
     tables, symbols, notes = convert(model, opening_step)
@@ -131,7 +133,7 @@ def _rows(keyword: str, table: np.ndarray, *axes: Sequence[Any]) -> Iterator[str
     actions, states, _ = _starred(table, *axes)
     for action, state in np.ndindex(table.shape[:2]):
         row, place = table[action, state], f"{keyword}: {actions[action]} : {states[state]}"
-        entries = np.flatnonzero(row)
+        entries = np.flatnonzero(row).tolist()
         if 4 * len(entries) > len(row):
             yield f"{place}\n" + " ".join(map(_number, row))
         else:

@@ -10,8 +10,9 @@ from omle_jax.planning.sweeps import NARROWEST, Bounds, OutOfTime
 
 # A kind of sweep that has stopped paying runs at this fraction of the width.
 IDLE_SHARE = 1 / 16
-# Tightening pays while a sweep lowers the upper bound by this share of the gap.
-USEFUL_TIGHTENING = 0.15
+# A sweep pays if it moves its bound by this share of the gap. A better policy is worth more than
+# a better certificate, and its sweeps cost less.
+USEFUL_TIGHTENING, USEFUL_IMPROVEMENT = 0.15, 0.003
 # The rounds at the full size budget. Each draws its beliefs from the bounds that the last left.
 FULL_ROUNDS = 2
 
@@ -42,8 +43,8 @@ class _Track:
         if not self.seconds or math.isinf(seconds_left):
             return wanted
         # Cost grows at most as the width squared. A sweep cut short is wasted, hence the margin.
-        growth = math.sqrt(0.7 * max(seconds_left, 0) / self.seconds)
-        return min(wanted, math.ceil(growth * self.width)) if growth > 0.7 else 0
+        growth = math.sqrt(0.8 * max(seconds_left, 0) / self.seconds)
+        return min(wanted, math.ceil(growth * self.width)) if growth > 0.5 else 0
 
 
 def refine(bounds: Bounds, tolerance: float, widest: int, deadline: float) -> Stop:
@@ -85,7 +86,7 @@ def refine(bounds: Bounds, tolerance: float, widest: int, deadline: float) -> St
             if track.tightens:
                 track.pays = upper_bound - bounds.upper_bound > USEFUL_TIGHTENING * gap()
             else:
-                track.pays = bounds.value - value > allowed()
+                track.pays = bounds.value - value > max(allowed(), USEFUL_IMPROVEMENT * gap())
         if not widths and all(track.pays for track in tracks):
             return Stop.TIME
         if not widths or not any(track.pays for track in tracks):

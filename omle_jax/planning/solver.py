@@ -1,12 +1,14 @@
 """Planning with a certificate: a policy, its exact value and a bound on every other policy's."""
 
 import dataclasses
+import functools
 import math
 import time
 from typing import Any, Literal
 
 import jax
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from omle_jax.model.arrays import is_traced
 from omle_jax.model.checks import check_count, check_memory, check_number
@@ -71,7 +73,7 @@ def plan(
         discount: In place of the model's.
         reward: Reward by observation, in place of the model's rewards.
         tolerance: Stop once `upper_bound - value` is at most this times `max(1, abs(value))`.
-        seconds: The time budget. "auto" is 0.15 s for each step of the horizon, from 7 s to 20 s.
+        seconds: The time budget. "auto" is 4 s to 20 s, by the size of the problem.
             None turns the clock off, and the same call then always gives the same plan.
         beliefs: The size budget: the most beliefs that a sweep draws for each step. Left out, it
             is as many as fit in about 1 GB.
@@ -85,14 +87,16 @@ def plan(
     if seconds is None:
         budget = math.inf
     elif isinstance(seconds, str) and seconds == "auto":
-        budget = min(max(0.15 * model.horizon, 7.0), 20.0)
+        budget = _time_budget(model, model.horizon)
     else:
         budget = check_number("seconds", seconds)
     widest = _size_budget(model, model.horizon, beliefs)
 
     process: Dynamics = dynamics(jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model))
-    bounds = Bounds(process, began + budget)
-    stop = refine(bounds, tolerance, widest, began + budget)
+    # The products are too small to gain from threads, whose spinning is slow on a busy host.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        bounds = Bounds(process, began + budget)
+        stop = refine(bounds, tolerance, widest, began + budget)
 
     gap = f"the policy is within {bounds.upper_bound - bounds.value:.3g} of optimal"
     status = {
@@ -103,6 +107,18 @@ def plan(
     }[stop]
     policy = as_policy(bounds.nodes, bounds.start, model.spaces)
     return Plan(policy, bounds.value, bounds.upper_bound, stop is Stop.CLOSED, status)
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    """Finding the loaded libraries takes longer than a small plan, so it is done once."""
+    return ThreadpoolController()
+
+
+def _time_budget(model: POMDP, horizon: int) -> float:
+    """Whole seconds, in step with the work of following one belief through every step."""
+    work = horizon * model.states * len(model.spaces.actions) * model.spaces.symbols
+    return min(max(work // 20_000, 4), 20)
 
 
 def _size_budget(model: POMDP, horizon: int, beliefs: int | None) -> int:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,9 +35,11 @@ class Step(ABC):
         self.reward, self.discount, self.seen = reward, discount, seen
         self.actions, self.states = reward.shape
         self._forward = _compact(transition.transpose(0, 2, 1).reshape(-1, self.states))
-        # What follows each action and sight if any state may have been left: a stand-in for the
-        # belief after a sight that the actual belief rules out.
-        self.surprises: Branches
+
+    @cached_property
+    def surprises(self) -> Branches:
+        """The outcomes of a uniform belief, which stand in for those that a belief rules out."""
+        return self.branches(np.full((1, self.states), 1 / self.states))
 
     @abstractmethod
     def branches(self, beliefs: np.ndarray, taken: np.ndarray | None = None) -> Branches:
@@ -141,9 +144,7 @@ def steps_of(process: Dynamics) -> list[Step]:
     steps: list[Step] = []
     for index in range(max(map(len, tables))):
         transition, emission, reward = (at_step(table, index) for table in tables)
-        step = kind(transition, emission, reward, float(process.discount))
-        step.surprises = step.branches(np.full((1, step.states), 1 / step.states))
-        steps.append(step)
+        steps.append(kind(transition, emission, reward, float(process.discount)))
     return steps * (process.horizon // len(steps))
 
 

@@ -49,7 +49,7 @@ class Bounds:
         chance = self._opening.sum(1)
         seen = chance > IMPOSSIBLE
         self._root = Front(
-            self._opening[seen] / chance[seen, None], chance[seen], chance[seen] * 0 + 1
+            self._opening[seen] / chance[seen, None], chance[seen], np.ones(seen.sum())
         )
 
         self.nodes: list[Nodes] = []
@@ -142,7 +142,9 @@ class Bounds:
         beliefs, weight, stake = (
             parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
         )
-        _, kept, group = np.unique(np.rint(fingerprint(beliefs) / SAME), True, True)
+        _, kept, group = np.unique(
+            np.rint(fingerprint(beliefs) / SAME), return_index=True, return_inverse=True
+        )
         weight, stake = np.bincount(group, weight, len(kept)), stake[kept]
         size = np.maximum(weight * stake, IMPOSSIBLE)
         priority = size / (1 - self._rng.random(len(size)))

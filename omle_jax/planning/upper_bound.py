@@ -74,10 +74,17 @@ class Ceiling:
         self.informed = self.informed.copy()
         self.informed[:, state] = np.minimum(self.informed[:, state], action_values[certain].T)
 
-        points = np.concatenate([beliefs, self._points])
-        values = np.concatenate([action_values.max(1), self._values])
+        values = np.minimum(action_values.max(1), self.value(beliefs))
+        old_points, old_values = self._points, self._values
+        self._use(beliefs, values)
+        # An old point that the new ones outdo would only get in their way as a nearest point.
+        useful = old_values < self.value(old_points) - SAME * np.abs(old_values)
+        if useful.any():
+            points = np.concatenate([beliefs, old_points[useful]])
+            self._use(points, np.concatenate([values, old_values[useful]]))
+
+    def _use(self, points: np.ndarray, values: np.ndarray) -> None:
         keys = fingerprint(points)
-        # The first of equal points is the newest, which was backed up from the tightest bounds.
         kept = np.unique(np.rint(keys / SAME), return_index=True)[1]
         self._points, self._values, self._keys = points[kept], values[kept], keys[kept]
         leading = np.sort(kept)[:LANDMARKS]
