@@ -1,0 +1,60 @@
+"""The plots that `--out` saves."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from omle_jax import plots
+from omle_jax.cli.terminal import say
+from omle_jax.learners.run import Run
+from omle_jax.model.pomdp import POMDP
+from omle_jax.storage.atomic import replacing
+
+Drawings = dict[str, Callable[[], Any]]
+
+
+def save_run_plots(run: Run, folder: Path) -> list[str]:
+    """Draw what applies to a finished run. Returns the files' names."""
+    drawings: Drawings = {}
+    if "regret" in run.history.columns:
+        drawings["regret"] = partial(plots.regret, run)
+    if "optimistic_value" in run.history.columns:
+        drawings["optimism"] = partial(plots.optimism, run)
+    if run.policy is not None:
+        drawings["policy"] = partial(plots.policy, run.policy, model=run.model)
+    if run.model is not None:
+        drawings |= _tables(run.model)
+    return _saved(drawings, folder)
+
+
+def save_fit_plots(fitted: Any, data: Any, folder: Path) -> list[str]:
+    """Draw a fit's progress, its tables and its beliefs along the first episode."""
+    drawings: Drawings = {
+        "progress": partial(plots.fit_progress, fitted),
+        "beliefs": partial(plots.beliefs, fitted.model, data),
+    }
+    return _saved(drawings | _tables(fitted.model), folder)
+
+
+def _tables(model: POMDP) -> Drawings:
+    return {name: partial(getattr(plots, name), model) for name in ("transition", "emission")}
+
+
+def _saved(drawings: Drawings, folder: Path) -> list[str]:
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")
+    names = []
+    for name, draw in drawings.items():
+        try:
+            figure = draw().figure
+        except ValueError as error:
+            # The result is saved already, and is worth more than a picture of it.
+            say(f"{name}.png is left out: {error}")
+            continue
+        with replacing(folder / f"{name}.png") as file:
+            figure.savefig(file, format="png", dpi=150)
+        plt.close(figure)
+        names.append(f"{name}.png")
+    return names

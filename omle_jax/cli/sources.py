@@ -1,0 +1,100 @@
+"""What a person typed, as the thing that it names: a model, a saved file, rewards by label."""
+
+import math
+import zipfile
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import omle_jax as om
+from omle_jax.model.pomdp import POMDP
+from omle_jax.model.spaces import Labels, show
+from omle_jax.problems.catalogue import BUILDERS, build
+
+BUILT_IN = f"the built-in problems are {', '.join(BUILDERS)}"
+
+
+def built_in(text: str) -> str | None:
+    """The name of the built-in problem that `text` spells, if any."""
+    name = text.lower().replace("_", "-")
+    return name if name in BUILDERS else None
+
+
+def open_source(text: str, horizon: int | None = None) -> Any:
+    """The file or folder at `text`, or else the built-in problem of that name."""
+    path = Path(text).expanduser()
+    if not text or not path.exists():
+        if name := built_in(text):
+            return build(name, horizon)
+        raise ValueError(f"there is no file or built-in problem {text!r}; {BUILT_IN}")
+    if path.is_dir() or path.suffix == ".omle" or (path.is_file() and zipfile.is_zipfile(path)):
+        return om.load(path)
+    return om.read_pomdp(path)
+
+
+def open_model(text: str, horizon: int | None) -> POMDP:
+    """The model that `text` names; for a run, the one that it learned."""
+    thing = open_source(text, horizon)
+    model = getattr(thing, "model", thing)
+    if model is None:
+        why = "has not finished" if thing.policy is None else "kept no model"
+        raise ValueError(f"the run in {text} {why}, so there is no model to use")
+    if not isinstance(model, POMDP):
+        raise ValueError(f"{text} holds a saved {type(thing).__name__}, not a model")
+    return model
+
+
+def label_text(label: Hashable) -> str:
+    """A label as the commands print it."""
+    return f"({', '.join(map(label_text, label))})" if isinstance(label, tuple) else str(label)
+
+
+def rewards_by_label(pairs: Sequence[str] | None, labels: Labels) -> dict[Any, float] | None:
+    """Each `LABEL=X` as the observation that is printed so, and its reward."""
+    if not pairs:
+        return None
+    paid = {}
+    for pair in pairs:
+        text, equals, amount = pair.rpartition("=")
+        if not equals:
+            raise ValueError(f"--reward takes LABEL=X, such as goal=1, not {pair!r}")
+        label = _label(text, labels)
+        if label in paid:
+            raise ValueError(f"--reward names {text!r} more than once")
+        paid[label] = _number(amount, f"--reward {pair}")
+    return paid
+
+
+def reward_list(text: str | None) -> list[float] | None:
+    """The numbers of `--reward-values X,Y`."""
+    if text is None:
+        return None
+    return [_number(part, f"--reward-values {text}") for part in text.split(",")]
+
+
+def _label(text: str, labels: Labels) -> Hashable:
+    for spelling in (str, _loosely):
+        found = [label for label in labels if spelling(label_text(label)) == spelling(text)]
+        if len(found) > 1:
+            raise ValueError(f"--reward names {text!r}, which could be any of {show(found)}")
+        if found:
+            return found[0]
+    raise ValueError(f"--reward names {text!r}, which is not among the observations {show(labels)}")
+
+
+def _loosely(text: str) -> Any:
+    """The same for `25` and `25.0`, and for `(a, 1)` and `a,1`."""
+    try:
+        return float(text)
+    except ValueError:
+        return [part.strip(" '\"") for part in text.strip("() ").split(",")]
+
+
+def _number(text: str, place: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"{place}: {text!r} is not a finite number")
+    return number

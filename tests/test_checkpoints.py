@@ -1,0 +1,225 @@
+"""Runs that survive: a resumed run is compared with an unbroken one."""
+
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from bandits import Bandit, PrivateBandit, assert_same_run, stop_at
+
+import omle_jax as om
+from omle_jax.learners import Boosted, Deterministic, ExploreThenCommit
+from omle_jax.storage import folder, states
+from omle_jax.storage.settings import differences, run_settings
+
+TIGER = om.problems.tiger(horizon=3)
+
+
+def learn(out=None, env=TIGER, learner=None, seed=0, **settings):
+    settings = {"episodes": 30, "key": jax.random.key(seed), "out": out, **settings}
+    return om.learn(env, learner or Bandit(), **settings)
+
+
+def broken(out, round=3, **settings):
+    with pytest.raises(KeyboardInterrupt):
+        learn(out, callback=stop_at(round), **settings)
+
+
+def metrics(out):
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=pytest.fail) for line in lines]
+
+
+def contents(out):
+    return {file.name: file.read_bytes() for file in out.iterdir()}
+
+
+def test_each_round_is_on_the_disk_before_the_callback(tmp_path):
+    def check(row):
+        assert len(om.load(tmp_path).data) == row["episodes"]
+        assert metrics(tmp_path)[row["round"] - 1 :] == [{**row, "unknown": None}]
+
+    run = learn(tmp_path, callback=check)
+    assert len(run.history) == 8
+    assert_same_run(om.load(tmp_path), run)
+
+
+CASES = {
+    "plain state": {},
+    "own class": {"learner": PrivateBandit()},
+    "wrapped": {"learner": ExploreThenCommit(Bandit(), explore=14)},
+    "boosted": {"learner": Boosted(PrivateBandit(), runs=2)},
+    "deterministic": {
+        "learner": Deterministic(xi=0.5),
+        "env": om.problems.random_deterministic(horizon=3),
+        "episodes": 400,
+    },
+    "gymnasium": {"env": "FrozenLake-v1", "horizon": 4, "reward": {15: 1}},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_stopped_after_every_round_equals_an_unbroken_one(case, tmp_path):
+    unbroken = learn(tmp_path / "whole", **CASES[case])
+    out = tmp_path / "not" / "there"
+    for round in unbroken.history["round"]:
+        broken(out, round, resume=True, **CASES[case])
+    assert_same_run(learn(out, resume=True, **CASES[case]), unbroken)
+    assert metrics(out) == metrics(tmp_path / "whole")
+    assert_same_run(learn(out, resume=True, callback=pytest.fail, **CASES[case]), unbroken)
+
+
+def test_omle_resumes_exactly_from_its_state_and_by_replay(tmp_path, monkeypatch):
+    lock = om.problems.revealing_lock(horizon=2, actions=2)
+    settings = {"env": lock, "learner": om.OMLE(states=2, stationary=False), "episodes": 6}
+    unbroken = learn(**settings)
+    for name in ("state", "replay"):
+        broken(tmp_path / name, **settings)
+    with monkeypatch.context() as patch:
+        patch.setattr(om.OMLE, "init", lambda *_, **__: pytest.fail("the learner was replayed"))
+        assert_same_run(learn(tmp_path / "state", resume=True, **settings), unbroken)
+    monkeypatch.setattr(states, "__version__", "another")
+    assert_same_run(learn(tmp_path / "replay", resume=True, **settings), unbroken)
+
+
+KILLED = """
+import os, signal, sys
+import jax, omle_jax as om
+from bandits import Bandit
+
+def replace(*paths, real=os.replace, calls=[]):
+    calls.append(paths)
+    if len(calls) == int(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(*paths)
+
+os.replace = replace
+env = om.problems.tiger(horizon=3)
+om.learn(env, Bandit(), episodes=30, key=jax.random.key(0), out=sys.argv[1], resume=True)
+"""
+
+
+def test_a_process_killed_while_it_writes_resumes_exactly(tmp_path):
+    # The first kill comes before any checkpoint, and the second within the fourth.
+    for write in (2, 5):
+        command = [sys.executable, "-c", KILLED, str(tmp_path), str(write)]
+        killed = subprocess.run(command, cwd=Path(__file__).parent, timeout=120)
+        assert killed.returncode == -signal.SIGKILL
+    assert len(om.load(tmp_path).history) == 3
+    with (tmp_path / "metrics.jsonl").open("a") as lines:
+        lines.write('{"round": 4, "epi')
+    assert_same_run(learn(tmp_path, resume=True), learn())
+    assert [row["round"] for row in metrics(tmp_path)] == list(range(1, 9))
+
+
+def test_slow_writing_skips_checkpoints_but_no_metrics_and_no_episodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "_FREE_SECONDS", 0)
+    monkeypatch.setattr(folder, "_SHARE_OF_TIME", 0)
+
+    def check(row):
+        assert (len(om.load(tmp_path).history), len(metrics(tmp_path))) == (1, row["round"])
+        stop_at(3)(row)
+
+    with pytest.raises(KeyboardInterrupt):
+        learn(tmp_path, callback=check)
+    assert len(om.load(tmp_path).data) == 12
+    assert_same_run(learn(tmp_path, resume=True), learn())
+
+
+def test_processes_killed_at_different_rounds_go_back_to_the_earliest(tmp_path, monkeypatch):
+    broken(tmp_path, 4)
+    monkeypatch.setattr(folder, "gathered", lambda _, own: np.array([own, [2, 1, 0]]))
+    rounds = []
+    run = learn(tmp_path, resume=True, callback=lambda row: rounds.append(row["round"]))
+    assert rounds[0] == 3
+    assert_same_run(run, learn())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, r"key \(the seed\) was \[0, 0\] and is now \[0, 1\]"),
+        ({"episodes": 31}, r"settings: episodes was 30 and is now 31\."),
+        ({"horizon": 4}, r"settings: horizon was 3 and is now 4\."),
+        ({"discount": 0.5}, "discount was 1 and is now 0.5"),
+        ({"learner": Bandit(3)}, "learner.each was 2 and is now 3"),
+        ({"learner": PrivateBandit(3)}, r"learner was Bandit and is now PrivateBandit\."),
+        ({"env": om.problems.tiger(horizon=3, accuracy=0.8)}, "environment was POMDP"),
+        ({"reward_values": [-100, -1, 0, 10]}, "reward_values was"),
+        ({"resume": False}, "already holds a run; pass resume=True"),
+    ],
+)
+def test_a_run_is_left_alone_unless_it_is_resumed_as_it_was(change, message, tmp_path):
+    broken(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        learn(tmp_path, **{"resume": True, **change})
+    assert contents(tmp_path) == before
+
+
+def test_settings_follow_values_and_not_identity():
+    task = om.Task(observations=2, actions=2, horizon=2, reward=[0, 1], episodes=5)
+
+    def changed(*pairs):
+        one, other = (run_settings(*pair, task, jax.random.key(0)) for pair in pairs)
+        return [phrase.split()[0] for phrase in differences(one, other)]
+
+    def scheduled(scale):
+        return TIGER, Boosted(om.OMLE(states=2, beta=lambda k: scale * k))
+
+    def family(accuracy):
+        return TIGER, om.OMLE(family=om.SoftmaxFamily(om.problems.tiger(accuracy=accuracy)))
+
+    def lake(**options):
+        return gymnasium.make("FrozenLake-v1", **options), Bandit()
+
+    assert changed(scheduled(1), scheduled(1.0)) == changed(family(0.8), family(0.8)) == []
+    assert changed(scheduled(1), scheduled(2)) == ["learner.learner.beta"]
+    assert changed(family(0.8), family(0.7)) == ["learner.family"]
+    assert changed(lake(render_mode="ansi"), ("FrozenLake-v1", Bandit())) == []
+    assert changed(lake(), lake(is_slippery=False)) == ["environment"]
+
+
+def test_a_folder_in_use_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="another run is writing"):
+        learn(tmp_path, callback=lambda _: learn(tmp_path, resume=True))
+
+
+def test_a_bad_checkpoint_is_named_and_left_alone(tmp_path):
+    broken(tmp_path)
+    file = tmp_path / "run.omle"
+
+    def refused(message):
+        before = contents(tmp_path)
+        with pytest.raises(ValueError, match=message):
+            learn(tmp_path, resume=True)
+        assert contents(tmp_path) == before
+
+    file.write_bytes(file.read_bytes()[:-200])
+    refused("damaged")
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("manifest.json", '{"format": "omle_jax", "version": 99}')
+    refused("newer")
+    om.save(learn(), file, overwrite=True)
+    refused("not a checkpoint")
+    with pytest.raises(ValueError, match="is a file"):
+        learn(file)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space") as caught:
+        learn(tmp_path, callback=lambda row: row["round"] == 2 and patch.setattr(os, "fsync", full))
+    assert len(caught.value.run.data) == 12 and "could not" in caught.value.__notes__[-1]
+    assert len(om.load(tmp_path).data) == 8
+    assert_same_run(learn(tmp_path, resume=True), learn())
