@@ -143,6 +143,17 @@ def test_processes_killed_at_different_rounds_go_back_to_the_earliest(tmp_path, 
     assert_same_run(run, learn())
 
 
+def test_each_process_has_a_folder_of_its_own(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "spans_processes", lambda _: True)
+        for process in (0, 1):
+            patch.setattr(folder, "process_index", lambda process=process: process)
+            broken(tmp_path, 1 + process)
+    assert [len(om.load(path).history) for path in sorted(tmp_path.iterdir())] == [1, 2]
+    with pytest.raises(ValueError, match="another number of processes"):
+        learn(tmp_path, resume=True)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -20,7 +20,8 @@ def run(*, source: str) -> Result:
     blocks = [str(thing)]
     if isinstance(thing, POMDP):
         sigmas = _sigmas(thing)
-        blocks += [_revealing(thing, sigmas), textwrap.fill(_advice(thing, sigmas), 88)]
+        advice = textwrap.fill(_advice(thing, sigmas), 88, break_on_hyphens=False)
+        blocks += [_revealing(thing, sigmas), advice]
     elif hasattr(thing, "history"):
         if thing.policy is None:
             blocks.append("The run has not finished. Its own command with --resume goes on.")
@@ -53,6 +54,7 @@ def _advice(model: POMDP, sigmas: dict[int, float | str]) -> str:
     chosen = model_class(model)
     clear = [m for m, s in sigmas.items() if not isinstance(s, str) and s >= CLEARLY_REVEALING]
     window, flags = chosen["window"], f"--states {chosen['states']} --alpha {chosen['alpha']:g}"
+    flags += " --step-dependent" * (not chosen["stationary"])
     if chosen["alpha"] and window == 1:
         words = f"OMLE suits it ({flags}): one observation tells the states apart."
     elif chosen["alpha"]:
@@ -67,7 +69,7 @@ def _advice(model: POMDP, sigmas: dict[int, float | str]) -> str:
         )
         words = (
             f"OMLE suits it ({flags} --emission-given {chosen['emission_given']}): the states can "
-            f"be told apart at m = {clear[0]}. As {why}, it does best with no constraint."
+            f"be told apart at m = {clear[0]}. As {why}, it is run with no constraint."
         )
     else:
         words = (

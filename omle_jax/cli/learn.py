@@ -132,7 +132,7 @@ def _gym_problem(text: str, horizon: int | None, pairs: list[str] | None, values
     except ValueError as error:
         if error.__cause__ is not None:
             raise ValueError(
-                f"{text!r} is no file, and {str(error).rstrip('.')}; {sources.BUILT_IN}"
+                f"{text!r} is no file, and {str(error).rstrip('.?')}; {sources.BUILT_IN}"
             ) from None
         # An environment with no step limit. Any other fault is raised again here.
         player = GymPlayer(text, _HORIZON if horizon is None else horizon, None, None)

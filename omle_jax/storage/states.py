@@ -88,7 +88,7 @@ def _decoded(node: Any, arrays: Mapping[str, np.ndarray], mesh: Mesh | None) -> 
         case ["jax", name]:
             return jax.device_put(arrays[name])
         case ["key", [name, impl]]:
-            return jax.random.wrap_key_data(arrays[name], impl=impl)
+            return jax.random.wrap_key_data(jax.device_put(arrays[name]), impl=impl)
         case ["mesh", None]:
             return mesh
         case ["record", [module, name, saved]]:
@@ -109,6 +109,6 @@ def _field_names(kind: Any) -> list[str]:
     """The fields of one of this package's dataclasses, Equinox modules or named tuples."""
     if not isinstance(kind, type) or not kind.__module__.startswith("omle_jax."):
         raise TypeError(f"{kind} is not a class of this package")
-    if issubclass(kind, tuple):
-        return list(vars(kind)["_fields"])
-    return [field.name for field in dataclasses.fields(kind)]
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(vars(kind)["_fields"])

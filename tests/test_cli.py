@@ -1,0 +1,228 @@
+"""The `omle` command, as a person or a script uses it."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from bandits import Bandit, assert_same_run
+
+import omle_jax as om
+from omle_jax.cli import learn as learn_command
+from omle_jax.cli import pictures
+from omle_jax.cli.choices import model_class
+from omle_jax.cli.main import app
+from omle_jax.cli.roster import LEARNERS, make_learner
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def omle(capsys, tmp_path, monkeypatch):
+    """Runs a command line in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            app(shlex.split(line), prog_name="omle")
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def bandit(monkeypatch):
+    """Puts a learner that compiles nothing in every learner's place, and draws no plots."""
+    monkeypatch.setattr(learn_command, "make_learner", lambda *_, **__: Bandit())
+    monkeypatch.setattr(pictures, "_saved", lambda *_: [])
+
+
+def python(*arguments, **variables):
+    own = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=own | variables, capture_output=True, text=True, check=True)
+
+
+def test_help_imports_nothing_heavy():
+    done = python("-X", "importtime", "-m", "omle_jax", "learn", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--reward-values" in done.stdout and "typer" in imported
+    assert not imported & {"jax", "numpy", "pandas", "matplotlib", "gymnasium"}
+
+
+def test_compilations_are_cached_and_a_cache_that_cannot_be_written_is_harmless(tmp_path):
+    line = "-m omle_jax learn blind-lock --learner deterministic --episodes 40 --quiet --json"
+    cached = python(*line.split(), XDG_CACHE_HOME=str(tmp_path))
+    file = next((tmp_path / "omle_jax").iterdir())
+    uncached = python(*line.split(), XDG_CACHE_HOME=str(file))
+    assert (uncached.stdout, uncached.stderr) == (cached.stdout, "")
+    assert json.loads(cached.stdout)["episodes"] == 40
+
+
+def test_learn_saves_a_run_that_plan_and_inspect_read(omle, tmp_path):
+    line = "learn random_deterministic --horizon 2 --learner deterministic --out '[red]run'"
+    learned = omle(f"{line} --json").json
+    out = tmp_path / "[red]run"
+    best = om.plan(om.problems.random_deterministic(horizon=2)).value
+    assert learned["episodes"] == len(om.load(out).data) == 20_000
+    assert learned["value"] == pytest.approx(best, abs=0.02)
+    assert len((out / "metrics.jsonl").read_text().splitlines()) == learned["rounds"]
+    assert {f.stem for f in out.glob("*.png")} == {"regret", "policy", "transition", "emission"}
+    assert omle("plan '[red]run' --json").json["value"] == pytest.approx(best, abs=0.1)
+    assert "Learned POMDP" in omle("inspect '[red]run'").out
+    refused = omle(line)
+    assert refused.status == 2 and "[red]run already holds a run; pass --resume" in refused.err
+
+
+def test_learn_says_what_it_chose(omle, bandit):
+    done = omle("learn tiger --episodes 8 --xi 0.3")
+    chosen = "--horizon 10 --discount 1 --states 2 --alpha 0 --window 1 --stationary"
+    assert f"{chosen} --emission-given move" in done.out and chosen in done.err
+    assert "9.438" in done.out and "--xi 0.3" in done.out and "4/8 episodes" in done.err
+    assert omle("learn tiger --episodes 8 --quiet").err == ""
+
+
+def test_learn_takes_files_and_gymnasium_ids(omle, bandit):
+    om.write_pomdp(om.problems.tiger(discount=0.9), "tiger.POMDP")
+    settings = omle("learn tiger.POMDP --episodes 4 --json").json["settings"]
+    assert (settings["horizon"], settings["discount"], settings["states"]) == (10, 0.9, 2)
+
+    lake = omle("learn FrozenLake-v1 --reward 15=1 --episodes 4 --json").json
+    assert "value" not in lake
+    assert (lake["settings"]["horizon"], lake["settings"]["states"]) == (30, 16)
+    line = "learn omle_jax.problems.gym:omle/Tiger-v0 --reward-values -100,-1,10 --episodes 4"
+    assert omle(f"{line} --json").json["settings"]["horizon"] == 10
+
+
+def test_ctrl_c_says_how_to_resume_and_resuming_changes_nothing(omle, bandit, monkeypatch):
+    def observe(self, state, episodes, real=Bandit.observe):
+        print("an environment's chatter")
+        if state["n"] == 3:
+            raise KeyboardInterrupt
+        return real(self, state, episodes)
+
+    line = "learn tiger --episodes 20 --json --out"
+    with monkeypatch.context() as patch:
+        patch.setattr(Bandit, "observe", observe)
+        stopped = omle(f"{line} tiger")
+    assert (stopped.status, stopped.out) == (130, "")
+    assert "12 finished episodes are saved in tiger; to go on, add --resume" in stopped.err
+    assert "has not finished" in omle("inspect tiger").out
+    assert "has not finished" in omle("plan tiger").err
+    assert omle(f"{line} tiger --resume").json | {"out": "whole"} == omle(f"{line} whole").json
+    assert_same_run(om.load("tiger"), om.load("whole"))
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_every_learner_is_made_with_the_settings_that_it_takes(name):
+    settings = {"states": 3, "alpha": 0.1, "window": 1, "stationary": False, "beta": 2, "xi": 0.4}
+    learner = make_learner(name, **settings)
+    inner = getattr(learner, "learner", learner)
+    assert type(learner).__name__.lower() == name.replace("-", "")
+    assert inner.xi == 0.4 if name == "deterministic" else (inner.states, inner.alpha) == (3, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("problem", "given", "expected"),
+    [
+        ("tiger", {}, (2, 0, 1, True, "move")),
+        ("revealing_lock", {}, (2, 0.24, 1, False, "state")),
+        ("revealing_lock", {"states": 3}, (3, 0, 1, False, "state")),
+        ("revealing_lock", {"stationary": True}, (2, 0, 1, True, "state")),
+        ("revealing_lock", {"alpha": 0.1, "window": None}, (2, 0.1, 1, False, "state")),
+        ("multistep_lock", {}, (2, 0.8, 3, False, "state")),
+        ("multistep_lock", {"alpha": 0}, (2, 0, 1, False, "state")),
+        ("multistep_lock", {"window": 2}, (2, 0, 2, False, "state")),
+        ("blind_lock", {}, (2, 0, 1, False, "state")),
+    ],
+)
+def test_the_model_class_holds_the_truth(problem, given, expected):
+    assert tuple(model_class(getattr(om.problems, problem)(), **given).values()) == expected
+
+
+def test_plan_matches_rewards_by_their_printed_labels(omle):
+    labels = [-25, "a=b", ("[/x]", 1)]
+    om.save(om.POMDP([1], [[[1]]], [[0.5, 0.25, 0.25]], observation_labels=labels), "m.omle")
+    rewards = "--reward -25.0=-1 --reward a=b=4 --reward '([/x], 1)=8'"
+    planned = omle(f"plan m.omle --horizon 3 {rewards} --out p.omle --json").json
+    # Four observations, each worth -1/2 + 1 + 2.
+    assert planned["value"] == planned["upper_bound"] == pytest.approx(10)
+    assert om.load("p.omle").horizon == 3 and omle("inspect p.omle").out.startswith("Policy")
+    assert "exists" in omle(f"plan m.omle --horizon 3 {rewards} --out p.omle").err
+    assert "not a model" in omle("plan p.omle --horizon 3").err
+    assert "pass --reward," in omle("plan m.omle --horizon 3").err
+    assert "pass --horizon," in omle(f"plan m.omle {rewards}").err
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("revealing-lock", ["m = 1  0.3\n", "OMLE suits it", "--learner deterministic"]),
+        ("multistep-lock", ["m = 2  0\n", "m = 3  1\n", "Multi-step OMLE", "--window 3"]),
+        ("blind-lock", ["m = 3  0\n", "look alike"]),
+        ("tiger", ["rewards as symbols", "--emission-given move"]),
+    ],
+)
+def test_inspect_gives_sigma_and_a_learner(omle, name, words):
+    out = omle(f"inspect {name}").out
+    assert all(word in out or word in out.replace("\n", " ") for word in words), out
+
+
+def test_fit_prints_labels_as_typed_and_saves_a_model_to_plan_in(omle, tmp_path):
+    rows = ["1,:smile:,[/b]", "1,:smile:,\x1b[2J", "1,go,[/b]", "2,:smile:,[/b]", "2,go,[/b]"]
+    (tmp_path / "log.csv").write_text("\n".join(["who,did,saw", *rows]))
+    line = "fit log.csv --states 1 --episode who --action did --observation saw"
+    done = omle(f"{line} --out fit")
+    assert done.status == 0 and "\x1b" not in done.out
+    assert ["action", "state", r"\x1b[2J", "[/b]"] in map(str.split, done.out.splitlines())
+    assert [":smile:", "0", "0.333", "0.667"] in map(str.split, done.out.splitlines())
+    assert len(list((tmp_path / "fit").glob("*.png"))) == 4
+    score = omle(f"{line} --json").json["log_likelihood"]
+    assert score == pytest.approx(np.log(4 / 27), abs=1e-3)
+    planned = omle("plan fit --horizon 2 --reward [/b]=1 --json").json
+    assert planned["value"] == pytest.approx(2, abs=1e-3)
+    assert "already holds model.omle" in omle(f"{line} --out fit").err
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("learn tigr", "the built-in problems are tiger"),
+        ("learn [/b].POMDP", "no file or built-in problem '[/b].POMDP'"),
+        ("learn bad.POMDP", "bad.POMDP, line 1"),
+        ("learn CartPole-v1 --reward-values 1", "continuous"),
+        ("learn FrozenLake-v1", "pass --reward-values"),
+        ("learn FrozenLake-v1 --reward-values 1,x", "'x' is not a finite number"),
+        ("learn FrozenLake-v1 --reward-values 1,2", "paid 0"),
+        ("learn tiger --learner best", "the learners are omle"),
+        ("learn tiger --resume", "--resume needs --out"),
+        ("learn tiger --episodes 0", "episodes must be"),
+        ("learn tiger --out bad.POMDP", "is a file"),
+        ("learn random-overcomplete --window 1 --alpha 0.2", "Use --window 2"),
+        ("fit gone.csv --states 2 --episode e --observation o", "gone.csv"),
+        ("plan tiger --horizon 1000000000", "limit"),
+        ("plan tiger --reward tiger-left", "LABEL=X"),
+        ("plan tiger --reward lion=1", "'tiger-left'"),
+        ("plan tiger --reward tiger-left=1 --reward tiger-left=2", "more than once"),
+        ("plan 'my horizon=3.POMDP'", "'my horizon=3.POMDP'"),
+        ("inspect .", "holds neither"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(omle, tmp_path, line, cause):
+    (tmp_path / "bad.POMDP").write_text("states 2\n")
+    done = omle(line)
+    assert (done.status, done.out, done.err.count("\n")) == (2, "", 1), done.err
+    assert cause in done.err
