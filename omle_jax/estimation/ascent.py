@@ -76,6 +76,9 @@ def ascend(
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), index), count)
         respond = jax.vmap(lambda *arguments: goal.respond(space, *arguments))
         policy, value, memory = respond(climber[0], memory, keys, softness)
+        slopes = jax.vmap(lambda *arguments: _imagined(space, *arguments))(
+            climber[0], slope(climber[0], policy)
+        )
 
         def iterate(done: Array, state: tuple) -> tuple:
             (rows, allowed, last, promised, best), checked = state
@@ -86,7 +89,7 @@ def ascend(
             needed = best - _AIM * beta + slip - scores
             momentum = jnp.where((done == manner.steps - 1) | (index == 0), 0, manner.momentum)
             rows, allowed, last, gain = jax.vmap(move, (0, 0, 0, 0, 0, 0, None))(
-                rows, counts, slope(rows, policy), last, needed, manner.haste, momentum
+                rows, counts, slopes, last, needed, manner.haste, momentum
             )
             return (rows, allowed, last, scores + gain, best), jnp.where(done == 0, scores, checked)
 
@@ -100,6 +103,17 @@ def ascend(
     return jax.lax.scan(stage, (climber, memory), (jnp.arange(stages), manner.softness))[1]
 
 
+def _imagined(space: ModelSpace, rows: Rows, slopes: Rows) -> Rows:
+    """Counts whose likelihood has the value's gradient."""
+    assert space.free is not None
+    imagined = {}
+    for name, slope in slopes.items():
+        # A constant in a row's gradient means nothing on the simplex, and would only damp the step.
+        least = jnp.where(space.free[name], slope, jnp.inf).min(-1, keepdims=True)
+        imagined[name] = jnp.where(space.free[name], rows[name] * (slope - least), 0)
+    return imagined
+
+
 def _step(
     space: ModelSpace,
     rows: Rows,
@@ -110,12 +124,7 @@ def _step(
     trace: Array,
 ) -> tuple[Rows, Array]:
     """The most optimistic step that gains the `needed` likelihood, and its guaranteed gain."""
-    assert space.free is not None
-    imagined = {}
-    for name, slope in slopes.items():
-        # A constant in a row's gradient means nothing on the simplex, and would only damp the step.
-        least = jnp.where(space.free[name], slope, jnp.inf).min(-1, keepdims=True)
-        imagined[name] = jnp.where(space.free[name], rows[name] * (slope - least), 0)
+    imagined = slopes
     scale = sum(count.sum() for count in counts.values()) + 1
     scale /= sum(count.sum() for count in imagined.values()) + 1e-12
 

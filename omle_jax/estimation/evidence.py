@@ -26,6 +26,10 @@ def growing_batch(space: ModelSpace, data: Episodes, mesh: Mesh | None) -> Batch
     return make_batch(*distinct_episodes(space, data), mesh=mesh, width=space.horizon)
 
 
+def generator(key: Any) -> np.random.Generator:
+    return np.random.default_rng(seed_of(key))
+
+
 def seed_of(key: Any) -> np.ndarray:
     """A JAX key's bits, to seed the host's generators with."""
     return np.asarray(jax.random.key_data(check_key(key)))

@@ -34,6 +34,11 @@ class BestPolicy(eqx.Module):
 
     nodes: int = eqx.field(static=True)
 
+    @classmethod
+    def for_space(cls, space: ModelSpace) -> "BestPolicy":
+        """With a node for every state and some for beliefs between them."""
+        return cls(min(max(12, 2 * space.template.states), 32))
+
     def start(self, space: ModelSpace, parameters: Parameters) -> Sketch:
         """What `respond` remembers between calls."""
         return blank_sketch(dynamics(space.seen(parameters)), self.nodes)

@@ -9,26 +9,39 @@ from omle_jax.estimation.gradient import LBFGS, gradient_ascent
 from omle_jax.estimation.space import ModelSpace, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.model.arrays import replaced, take
-from omle_jax.model.family import rows_of
+from omle_jax.model.family import Rows, rows_of
 from omle_jax.model.projection import nearest_revealing, none_found
 
 SIZE = 16
 K = dict(fit_iterations=30)
 
 
-def climb(space: ModelSpace, points: list[Parameters], batch: Batch, iterations: int) -> Climb:
-    """Fit from each point, and rank the results. The first is valid and α-revealing."""
+def climb(
+    space: ModelSpace,
+    points: list[Parameters],
+    batch: Batch,
+    iterations: int,
+    prior: Rows | None = None,
+    rank: bool = True,
+) -> Climb:
+    """Fit from each point. The best result is valid and α-revealing, and first if they are ranked."""
     stack, steps = starts.stack(points), np.asarray(iterations)
     if not space.tabular:
-        fits = ranked(gradient_ascent(space, stack, batch, steps, None, LBFGS)[0])
+        fits = gradient_ascent(space, stack, batch, steps, None, LBFGS)[0]
     else:
-        fits = ranked(expectation_maximisation(space, stack, batch, steps))
-        if not np.isfinite(fits.objective[0]) and space.alpha is not None:
+        fits = expectation_maximisation(space, stack, batch, steps, prior)
+        if space.alpha is not None and not np.isfinite(fits.objective).any():
             stack = starts.stack([_projected(space, point) for point in points])
-            fits = ranked(expectation_maximisation(space, stack, batch, steps))
-    if np.isfinite(fits.objective[0]):
+            fits = expectation_maximisation(space, stack, batch, steps, prior)
+    fits = usable(space, jax.device_get(fits))
+    return ranked(fits) if rank else fits
+
+
+def usable(space: ModelSpace, fits: Climb) -> Climb:
+    """The fits, unless not one of them is a model that the search may use."""
+    if np.isfinite(fits.objective).any():
         return fits
-    if space.alpha is not None and not jax.vmap(space.shortfall)(stack)[1].any():
+    if space.alpha is not None and not jax.vmap(space.shortfall)(fits.parameters)[1].any():
         raise none_found(float(space.alpha), space.window)
     raise ValueError(
         "every model that was tried gives the episodes probability 0; check the family's known "
@@ -37,8 +50,7 @@ def climb(space: ModelSpace, points: list[Parameters], batch: Batch, iterations:
 
 
 def ranked(fits: Climb) -> Climb:
-    """On the host, best first."""
-    fits = jax.device_get(fits)
+    """Best first."""
     return take(fits, np.argsort(-fits.objective, kind="stable"))
 
 

@@ -6,9 +6,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.inference.batch import Batch, total_log_likelihood
+from omle_jax.inference.sharding import largest
 from omle_jax.model.arrays import float_type, replaced
 from omle_jax.model.checks import check_count, check_distributions, check_memory
 from omle_jax.model.episodes import Episodes
@@ -54,6 +56,11 @@ class ModelSpace(eqx.Module):
     def model(self, parameters: Parameters) -> POMDP:
         """The model as the user knows it, with the task if there is one."""
         return self._in_task(self._bare(parameters))
+
+    def public(self, parameters: Parameters) -> POMDP:
+        """`model`, with its arrays on the device like those of any other `POMDP`."""
+        arrays, rest = eqx.partition(self.model(parameters), eqx.is_array)
+        return eqx.combine(jax.device_put(arrays), rest)
 
     def seen(self, parameters: Parameters) -> POMDP:
         """The model as a learner sees it, emitting whole symbols."""
@@ -164,10 +171,12 @@ def around(model: POMDP, spaces: Spaces, free: Rows | None = None) -> ModelSpace
     return ModelSpace(origin, model, free or all_free(model), None, spaces.rewards)
 
 
-def space_for(data: Episodes, length: int = 0, **model_class: Any) -> ModelSpace:
+def space_for(
+    data: Episodes, length: int = 0, mesh: Mesh | None = None, **model_class: Any
+) -> ModelSpace:
     """`model_space` for logged episodes. Step-dependent tables cover at least `length` actions."""
-    first_seen = bool((np.asarray(data.observations[:, 0]) >= 0).any())
-    return model_space(data.spaces, first_seen, max(length, int(data.steps.max())), **model_class)
+    seen, longest = largest(mesh, int(np.max(data.observations[:, 0]) >= 0), int(data.steps.max()))
+    return model_space(data.spaces, bool(seen), max(length, longest), **model_class)
 
 
 def constrained(space: ModelSpace, alpha: float, window: int) -> ModelSpace:

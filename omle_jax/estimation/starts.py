@@ -31,12 +31,17 @@ def fresh(space: ModelSpace, rng: Rng) -> Parameters:
     return normalised(space, weights)
 
 
-def varied(space: ModelSpace, parameters: Parameters, counts: Rows | None, rng: Rng) -> Parameters:
-    """A neighbour of a model that may lie in another basin. `counts` are its expected counts."""
+def varied(
+    space: ModelSpace, parameters: Parameters, counts: Rows | None, rng: Rng, redraw: float = 0.4
+) -> Parameters:
+    """A neighbour of a model that may lie in another basin. `counts` are its expected counts.
+
+    With probability `redraw` it is a draw around them; otherwise its structure changes.
+    """
     if counts is None:
         return _jittered(parameters, rng, rng.choice([0.03, 0.1, 0.3, 1.0]))
     kind = rng.random()
-    if kind < 0.4 or space.template.states == 1:
+    if kind < redraw or space.template.states == 1:
         return redrawn(space, counts, rng, temper=10 ** rng.uniform(-1.5, 0))
     if kind < 0.7 and not space.template.stationary:
         return _restarted(space, parameters, rng)

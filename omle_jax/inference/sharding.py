@@ -4,6 +4,7 @@ A mesh axis named "restarts" splits the restarts, and every other axis splits th
 mesh, each function here is the one-device case.
 """
 
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -46,6 +47,17 @@ def gathered(mesh: Mesh | None, tree: Tree) -> Tree:
     if spans_processes(mesh):
         return multihost_utils.process_allgather(jax.tree.map(np.asarray, tree))
     return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
+
+
+def agreed(mesh: Mesh | None, what: str, value: Any) -> None:
+    """Refuse a value whose text differs between the processes."""
+    if spans_processes(mesh) and np.ptp(
+        gathered(mesh, np.uint32(zlib.crc32(repr(value).encode())))
+    ):
+        raise ValueError(
+            f"every process must pass the same {what}; if a share of the episodes lacks a label, "
+            "declare the labels"
+        )
 
 
 def largest(mesh: Mesh | None, *sizes: int) -> list[int]:

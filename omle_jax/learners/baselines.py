@@ -31,7 +31,7 @@ class Greedy(LikelihoodLearner):
         return proposal, replaced(state, rounds=state.rounds + 1, fits=now.fits)
 
     def _choose(self, now: Round) -> tuple[Policy, float]:
-        planned = self._plan(now.space, take(now.fits.parameters, 0))
+        planned = self._plan(now.space.seen(take(now.fits.parameters, 0)))
         return planned.policy, planned.value
 
 
@@ -61,7 +61,8 @@ class PosteriorSampling(Greedy):
     """
 
     def _choose(self, now: Round) -> tuple[Policy, float]:
-        planned = self._plan(now.space, posterior_draw(now.space, now.batch, now.fits, now.rng))
+        drawn = posterior_draw(now.space, now.batch, now.fits, now.rng)
+        planned = self._plan(now.space.seen(drawn))
         return planned.policy, planned.value
 
 

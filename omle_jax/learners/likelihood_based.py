@@ -32,9 +32,9 @@ from omle_jax.model.revealing import MAX_WINDOW, revealing
 from omle_jax.model.spaces import match
 from omle_jax.model.symbols import emitting
 from omle_jax.model.task import Task
-from omle_jax.planning.solver import Plan, plan
+from omle_jax.planning.solver import Plan, sized_plan
 
-_ROUND_BELIEFS, _FINAL_BELIEFS = 32, 128
+_ROUND_BELIEFS = 32
 _FINAL_REFITS = 4
 
 
@@ -115,11 +115,8 @@ class LikelihoodLearner(eqx.Module):
         if state.data is None:
             return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
         now = self._refit(state, _FINAL_REFITS)
-        model = jax.device_put(now.space.model(take(now.fits.parameters, 0)))
-        model = replaced(model, discount=state.task.discount)
-        return Recommendation(
-            self._plan(now.space, take(now.fits.parameters, 0), True).policy, model
-        )
+        best = take(now.fits.parameters, 0)
+        return Recommendation(sized_plan(now.space.seen(best)).policy, now.space.public(best))
 
     def _space(self, state: State) -> ModelSpace:
         task = state.task
@@ -151,9 +148,8 @@ class LikelihoodLearner(eqx.Module):
         assert fits is not None
         return Round(space, batch, fits, rng)
 
-    def _plan(self, space: ModelSpace, parameters: Parameters, final: bool = False) -> Plan:
-        beliefs = _FINAL_BELIEFS if final else _ROUND_BELIEFS
-        return plan(space.seen(parameters), beliefs=beliefs, seconds=None, tolerance=1e-3)
+    def _plan(self, model: POMDP) -> Plan:
+        return sized_plan(model, _ROUND_BELIEFS)
 
     def _round_size(self, state: State) -> int:
         """Episodes for the next round: `growth` times those so far, so rounds grow with the data."""

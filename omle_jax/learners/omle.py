@@ -7,16 +7,20 @@ from typing import Literal
 import equinox as eqx
 import numpy as np
 
+from omle_jax.environments.simulation import episode_returns
 from omle_jax.estimation.confidence import search
+from omle_jax.estimation.em import normalised
+from omle_jax.model.mixture import mixed
 from omle_jax.estimation.goals import BestPolicy
 from omle_jax.estimation.space import ModelSpace
 from omle_jax.learners.likelihood_based import LikelihoodLearner, State
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.arrays import replaced
+from omle_jax.model.arrays import replaced, take
 from omle_jax.model.checks import check_number
 from omle_jax.model.policy import Policy, then_uniform
+from omle_jax.planning.evaluation import host_value
 
-K = dict(b0=2.0, b1=0.5, nodes=12)
+K = dict(b0=2.0, b1=0.5, nodes=12, eps=0.05, prior=1.0, dof=0.0, tell=1.0, least=6)
 _FAILURE_PROBABILITY = 0.05  # the theorems' δ
 
 
@@ -57,12 +61,26 @@ class OMLE(LikelihoodLearner):
         if state.data is None:
             return self._first_round(state)
         now = self._refit(state)
-        beta = self._radius(state, now.space)
+        beta = self._radius(state, now.space) + K["dof"] * sum(
+            np.maximum((c[0] > 0.5).sum(-1) - 1, 0).sum() for c in now.fits.counts.values()
+        )
         goal = BestPolicy(K["nodes"])
         found = search(now.space, now.batch, now.fits, goal, beta, list(state.leaders), now.rng)
-        planned = self._plan(now.space, found.parameters)
+        hoped = now.space.seen(found.parameters)
+        best = take(now.fits, 0)
+        sober = (
+            best.parameters
+            if best.counts is None
+            else normalised(
+                now.space, {n: c + K["prior"] / c.shape[-1] for n, c in best.counts.items()}
+            )
+        )
+        planned = self._plan(
+            mixed([hoped, now.space.seen(sober)], [1 - K["eps"], K["eps"]]) if K["eps"] else hoped
+        )
+        value = host_value(hoped, planned.policy)
         metrics = {
-            "optimistic_value": planned.value,
+            "optimistic_value": max(value, found.value),
             "gap": found.reference - found.score,
             "sigma": self._sigma(now.space, now.space.model(found.parameters)),
             "beta": beta,
@@ -72,7 +90,9 @@ class OMLE(LikelihoodLearner):
         if self.window > 1 if self.uniform_tails is None else self.uniform_tails:
             switches = range(state.task.horizon + 2 - self.window)
             policies = [then_uniform(planned.policy, steps) for steps in switches]
-        each = max(1, self._round_size(state) // len(policies))
+        rivals = [take(now.fits.parameters, 0), *state.leaders[:1]]
+        doubt = value - min(host_value(now.space.seen(r), planned.policy) for r in rivals)
+        each = max(1, self._trial_size(state, doubt) // len(policies))
         leaders = found.leaders[:4]
         if found.reference > now.fits.log_likelihood[0] + 0.1:
             leaders.insert(2, found.likeliest)
@@ -89,6 +109,18 @@ class OMLE(LikelihoodLearner):
         """The best-fitting model, with its plan or the mixture of the rounds' policies."""
         best = super().recommend(state)
         return Recommendation(Policy.mixture(state.played), best.model) if state.played else best
+
+    def _trial_size(self, state: State, doubt: float) -> int:
+        """A full round, or fewer episodes if they would show that the optimism is misplaced.
+
+        `doubt` is how much less the policy earns in the fitted or the last optimistic model.
+        """
+        assert state.data is not None
+        most = self._round_size(state)
+        returns = episode_returns(state.task, state.data[-max(10, 2 * most) :])
+        spread = returns.std() + 0.05 * np.abs(returns).mean()
+        enough = (spread / doubt) ** 2 * K["tell"] if doubt > 1e-6 else most
+        return int(np.clip(enough, max(1, most // K["least"]), most))
 
     def _radius(self, state: State, space: ModelSpace) -> float:
         if self.beta is None:

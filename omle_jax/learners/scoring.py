@@ -3,13 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
-from omle_jax.model.dynamics import dynamics
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
-from omle_jax.planning.evaluation import controller, controller_value
+from omle_jax.planning.evaluation import host_value
 from omle_jax.planning.solver import plan
 
 _BELIEFS = 256
@@ -20,7 +16,7 @@ class Referee:
     """Scores policies against the best of an agent that is told as much as the learner is."""
 
     def __init__(self, model: POMDP) -> None:
-        self._model, self._process = model, jax.device_put(dynamics(model))
+        self._model = model
         # A size budget and no clock, so that a resumed run scores as an unbroken one does.
         best = plan(model, beliefs=_BELIEFS, seconds=None, tolerance=_TOLERANCE)
         self._optimum = best.value
@@ -28,14 +24,7 @@ class Referee:
 
     def value(self, policy: Policy) -> float:
         """A policy's exact expected return."""
-        arrays = controller(policy, self._model)
-        # Idle nodes bring every policy to one of a few sizes, each compiled once.
-        extra = next(4**k for k in range(2, 32) if 4**k >= policy.nodes) - policy.nodes
-        arrays = arrays._replace(
-            action_probs=np.pad(arrays.action_probs, [(0, 0), (0, extra), (0, 0)]),
-            successor=np.pad(arrays.successor, [(0, 0), (0, extra), (0, 0), (0, 0)]),
-        )
-        return float(controller_value(self._process, arrays))
+        return host_value(self._model, policy)
 
     def score(
         self, policies: Sequence[Policy], counts: Sequence[int], last: Mapping[str, Any]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from omle_jax.model.arrays import at_step, contract
@@ -57,6 +58,21 @@ def controller(policy: Policy, model: POMDP) -> Controller:
         policy.action_probs[:horizon],
         successor.reshape(*successor.shape[:3], successor.shape[3] * successor.shape[4]),
     )
+
+
+def padded_controller(policy: Policy, model: POMDP, least: int) -> Controller:
+    """`controller` with idle nodes that bring it to one of a few sizes, each compiled once."""
+    arrays = controller(policy, model)
+    extra = next(4**k for k in range(32) if 4**k >= max(policy.nodes, least)) - policy.nodes
+    return arrays._replace(
+        action_probs=np.pad(arrays.action_probs, [(0, 0), (0, extra), (0, 0)]),
+        successor=np.pad(arrays.successor, [(0, 0), (0, extra), (0, 0), (0, 0)]),
+    )
+
+
+def host_value(model: POMDP, policy: Policy) -> float:
+    """`evaluate` for a loop that meets policies of many sizes, in a model that emits symbols."""
+    return float(controller_value(dynamics(model), padded_controller(policy, model, 64)))
 
 
 @jax.jit

@@ -121,6 +121,11 @@ def _time_budget(model: POMDP, horizon: int) -> float:
     return min(max(work // 20_000, 4), 20)
 
 
+def sized_plan(model: POMDP, beliefs: int = 128) -> Plan:
+    """A plan under a size budget and no clock, so that the same key gives the same run."""
+    return plan(model, beliefs=beliefs, seconds=None, tolerance=1e-4)
+
+
 def _size_budget(model: POMDP, horizon: int, beliefs: int | None) -> int:
     """The most beliefs a step, having refused a problem or a budget that memory cannot hold."""
     states, actions, seen = model.states, len(model.spaces.actions), model.spaces.symbols

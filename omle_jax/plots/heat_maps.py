@@ -119,7 +119,9 @@ def beliefs(
     check_episodes(episodes)
     one = episodes[check_count("episode", episode, 0, len(episodes) - 1)]
     spaces, count = one.spaces, int(one.steps[0]) + 1
-    table = np.asarray((posterior.smooth if smoothed else posterior.filter)(model, one))[0, :count]
+    table = np.asarray(
+        (posterior.smooth_beliefs if smoothed else posterior.filter_beliefs)(model, one)
+    )[0, :count]
     across, columns = "step", _texts(range(count))
     if count <= _MOST_LABELLED_STEPS:
         seen = [*_texts(spaces.observations), "–"]
