@@ -1,5 +1,7 @@
 """`learn` around any learner: its callback, its progress bar, and what a failure keeps."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -45,6 +47,18 @@ def test_a_terminal_shows_the_bar_unless_silenced(show, shown, capsys, monkeypat
         update(3, "[/b]")
     err = capsys.readouterr().err
     assert ("[/a]" in err and "[/b]" in err) if shown else err == ""
+
+
+def test_a_notebook_gets_one_output_that_is_redrawn(monkeypatch):
+    display = pytest.importorskip("IPython.display")
+    outputs = []
+    handle = SimpleNamespace(update=lambda shown: outputs.append(shown._repr_mimebundle_((), ())))
+    monkeypatch.setattr(display, "display", lambda *_, **__: handle)
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
+    monkeypatch.setattr("rich._console", None)
+    with progress_bar("<b>", 3, None) as update:
+        update(3)
+    assert "&lt;b&gt;" in outputs[-1]["text/html"] and "3/3" in outputs[-1]["text/html"]
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), RuntimeError("the robot fell")])

@@ -1,5 +1,6 @@
 """The plots that `--out` saves."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -53,7 +54,9 @@ def _saved(drawings: Drawings, folder: Path) -> list[str]:
             # The result is saved already, and is worth more than a picture of it.
             say(f"{name}.png is left out: {error}")
             continue
-        with replacing(folder / f"{name}.png") as file:
+        with replacing(folder / f"{name}.png") as file, warnings.catch_warnings():
+            # A character that the font lacks shows as a box, and would warn each time it is drawn.
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
             figure.savefig(file, format="png", dpi=150)
         plt.close(figure)
         names.append(f"{name}.png")

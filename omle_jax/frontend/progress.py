@@ -59,16 +59,16 @@ def _in_notebook(bar: Any) -> Iterator[Callable[[], None]]:
     """One output that is redrawn in place. rich's own live display would need ipywidgets."""
     from IPython.display import display
 
-    handle = display(bar.get_renderable(), display_id=True)
+    handle = display(bar.make_tasks_table(bar.tasks), display_id=True)
     drawn = bar.get_time()
 
     def draw() -> None:
         nonlocal drawn
         if bar.get_time() - drawn > 0.25:
-            handle.update(bar.get_renderable())
+            handle.update(bar.make_tasks_table(bar.tasks))
             drawn = bar.get_time()
 
     try:
         yield draw
     finally:
-        handle.update(bar.get_renderable())
+        handle.update(bar.make_tasks_table(bar.tasks))
