@@ -27,6 +27,11 @@ def text_of(label: Any) -> str:
     return text if len(text) <= LONGEST_LABEL else f"{text[:half]}…{text[1 - half :]}"
 
 
+def named(kind: str, label: Any) -> str:
+    """A label that stands alone. A bare number would not say what kind of thing it names."""
+    return text_of(label) if isinstance(label, str) else f"{kind} {text_of(label)}"
+
+
 def legend(ax: "Axes", entries: Sequence[tuple[Any, str]]) -> None:
     """A legend of (artist, name) pairs."""
     # The names go in afterwards, since matplotlib may skip one that starts with an underscore.

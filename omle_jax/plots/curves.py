@@ -11,6 +11,8 @@ from omle_jax.plots.canvas import axes, legend
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MARKS = "os^DvPX"
+
 
 def regret(runs: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Cumulative regret, in the rewards' units, against episodes.
@@ -27,8 +29,12 @@ def regret(runs: Any, *, ax: "Axes | None" = None) -> "Axes":
         raise ValueError("there are no runs to plot")
     ax = axes(ax)
     entries = []
-    for name, (episodes, low, high) in groups.items():
+    for place, (name, (episodes, low, high)) in enumerate(groups.items()):
         (line,) = ax.plot(episodes, np.median(low, 0))
+        if len(groups) > 1:
+            # Learners that never succeed share one line, and staggered marks show them all.
+            first = 0.2 * (place + 1) / len(groups)
+            line.set(marker=_MARKS[place % len(_MARKS)], markersize=5, markevery=(first, 0.2))
         entries.append((line, str(name)))
         if len(low) > 1:
             quartiles = np.quantile(low, [0.25, 0.75], axis=0)

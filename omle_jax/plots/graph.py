@@ -9,7 +9,7 @@ import numpy as np
 from omle_jax.model.checks import check_count
 from omle_jax.model.policy import Policy, check_policy
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.plots.canvas import AS_TYPED, axes, text_of
+from omle_jax.plots.canvas import AS_TYPED, axes, named, text_of
 from omle_jax.plots.outline import Box, Event, explore, merged
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def _box_text(policy: Policy, box: Box) -> str:
     if not len(probs):
         return "start"
     order = np.argsort(-probs, kind="stable")[: np.count_nonzero(probs)]
-    names = [text_of(policy.spaces.actions[action]) for action in order]
+    names = [named("action", policy.spaces.actions[action]) for action in order]
     if len(names) == 1:
         return names[0]
     if np.ptp(probs) == 0:
@@ -141,7 +141,7 @@ def _arrow_texts(policy: Policy, box: Box) -> dict[int, str]:
     if not box.action_probs and 0 in parts:
         return {target: _drawn_text(policy, own) for target, own in events.items()}
     words = (
-        lambda a: f"after {text_of(spaces.actions[a])}:",
+        lambda a: f"after {named('action', spaces.actions[a])}:",
         lambda o: text_of(spaces.observations[o]),
         lambda r: f"{(spaces.rewards or ())[r]:+g}",
     )

@@ -11,7 +11,7 @@ from omle_jax.model.episodes import Episodes, check_episodes
 from omle_jax.model.pomdp import EMISSION_AXES, POMDP, check_model
 from omle_jax.model.spaces import Spaces, as_label, show
 from omle_jax.model.symbols import opening_emission, stacked
-from omle_jax.plots.canvas import AS_TYPED, text_of
+from omle_jax.plots.canvas import AS_TYPED, named, text_of
 from omle_jax.plots.panels import draw_panels
 
 if TYPE_CHECKING:
@@ -152,8 +152,7 @@ def _actions(spaces: Spaces, action: Any) -> tuple[list[int], list[str]]:
     chosen = list(range(len(spaces.actions))) if action is None else [spaces.action_index(action)]
     if spaces.actions == range(1):
         return chosen, [""]
-    labels = [spaces.actions[index] for index in chosen]
-    return chosen, ["action " * (not isinstance(a, str)) + text_of(a) for a in labels]
+    return chosen, [named("action", spaces.actions[index]) for index in chosen]
 
 
 def _symbols(spaces: Spaces) -> list[str]:
