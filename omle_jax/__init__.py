@@ -4,7 +4,43 @@ The public names load on first use, so importing the package does not wait for J
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from omle_jax import learners as learners, plots as plots, problems as problems
+    from omle_jax.environments.simulation import simulate as simulate
+    from omle_jax.formats.pomdp_reader import read_pomdp as read_pomdp
+    from omle_jax.formats.pomdp_writer import write_pomdp as write_pomdp
+    from omle_jax.formats.tables import read_episodes as read_episodes
+    from omle_jax.frontend.fitting import fit as fit
+    from omle_jax.frontend.learning import learn as learn
+    from omle_jax.frontend.waiting import (
+        cautious as cautious,
+        choose_states as choose_states,
+        optimistic as optimistic,
+        plan as plan,
+        value_interval as value_interval,
+    )
+    from omle_jax.inference.likelihood import log_likelihood as log_likelihood
+    from omle_jax.inference.live import update_belief as update_belief
+    from omle_jax.inference.posterior import (
+        filter_beliefs as filter_beliefs,
+        predict as predict,
+        smooth_beliefs as smooth_beliefs,
+        viterbi as viterbi,
+    )
+    from omle_jax.learners.omle import OMLE as OMLE
+    from omle_jax.model.alignment import align as align
+    from omle_jax.model.episodes import Episodes as Episodes
+    from omle_jax.model.family import SoftmaxFamily as SoftmaxFamily
+    from omle_jax.model.operators import observable_operators as observable_operators
+    from omle_jax.model.policy import Policy as Policy
+    from omle_jax.model.pomdp import POMDP as POMDP
+    from omle_jax.model.projection import project as project
+    from omle_jax.model.revealing import revealing as revealing
+    from omle_jax.model.task import Task as Task
+    from omle_jax.planning.evaluation import evaluate as evaluate
+    from omle_jax.storage.archive import load as load, save as save
 
 __version__ = "0.1.0"
 
@@ -24,17 +60,17 @@ _HOMES = {
     "viterbi": "inference.posterior",
     "predict": "inference.posterior",
     "update_belief": "inference.live",
-    "plan": "planning.solver",
+    "plan": "frontend.waiting",
     "evaluate": "planning.evaluation",
     "simulate": "environments.simulation",
     "read_pomdp": "formats.pomdp_reader",
     "write_pomdp": "formats.pomdp_writer",
     "read_episodes": "formats.tables",
     "fit": "frontend.fitting",
-    "choose_states": "estimation.selection",
-    "optimistic": "estimation.optimism",
-    "value_interval": "estimation.offline",
-    "cautious": "estimation.offline",
+    "choose_states": "frontend.waiting",
+    "optimistic": "frontend.waiting",
+    "value_interval": "frontend.waiting",
+    "cautious": "frontend.waiting",
     "OMLE": "learners.omle",
     "learn": "frontend.learning",
     "save": "storage.archive",

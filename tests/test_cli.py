@@ -12,8 +12,7 @@ import pytest
 from bandits import Bandit, assert_same_run
 
 import omle_jax as om
-from omle_jax.cli import learn as learn_command
-from omle_jax.cli import pictures
+from omle_jax.cli import learn as learn_command, pictures
 from omle_jax.cli.choices import model_class
 from omle_jax.cli.main import app
 from omle_jax.cli.roster import LEARNERS, make_learner

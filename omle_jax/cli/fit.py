@@ -25,7 +25,7 @@ def run(
     table: Path,
     states: int,
     observation: list[str],
-    emission_given: str | None,
+    emission_given: Any,
     seed: int,
     out: Path | None,
     quiet: bool,

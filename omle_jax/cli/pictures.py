@@ -8,9 +8,9 @@ from typing import Any
 
 from omle_jax import plots
 from omle_jax.cli.terminal import say
+from omle_jax.formats.atomic import replacing
 from omle_jax.learners.run import Run
 from omle_jax.model.pomdp import POMDP
-from omle_jax.storage.atomic import replacing
 
 Drawings = dict[str, Callable[[], Any]]
 

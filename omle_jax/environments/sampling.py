@@ -6,16 +6,10 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from omle_jax.model.checks import check_key
 from omle_jax.model.policy import Policy
 
 # Up to this many entries, comparing with whole rows costs less than bisecting them.
 _FEW_ENTRIES = 4096
-
-
-def generator(key: Any) -> np.random.Generator:
-    """A NumPy generator seeded from a JAX key's data, so that nothing is compiled."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(check_key(key))).tolist())
 
 
 def draw(

@@ -6,20 +6,24 @@ saturate. EM's bound says what a step costs in likelihood before it is taken, so
 afresh at every step: the largest that stays inside the set, or, from outside, that still closes in.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
 from omle_jax.estimation.em import extrapolated, normalised
 from omle_jax.estimation.goals import Goal, Trail
 from omle_jax.estimation.space import ModelSpace
 from omle_jax.inference.batch import Batch
+from omle_jax.model.arrays import AnyArray, choose
 from omle_jax.model.family import Rows
 
 _AIM = 0.98  # of β, so that rounding does not put an iterate outside
+_MOMENTUM = 0.5
+_TRACE = 1e-4  # a count added to every entry, so that none dies
 
 
 class Manner(NamedTuple):
@@ -29,15 +33,20 @@ class Manner(NamedTuple):
         softness: The share of uniform actions in the differentiated policy, at every stage.
         haste: From outside the set, the share of EM's own gain that a step must keep.
         steps: The steps between checks.
-        momentum: How far each step is carried on.
-        trace: A count added to every entry, so that none dies.
     """
 
-    softness: Float[Array, "stages M"]
-    haste: Float[Array, " M"]
-    steps: Array
-    momentum: Array
-    trace: Array
+    softness: Float[AnyArray, "stages M"]
+    haste: Float[AnyArray, " M"]
+    steps: AnyArray
+
+
+class _Climber(NamedTuple):
+    """A start's iterate, whether it meets α, its last step before momentum, and EM's promise."""
+
+    rows: Rows
+    allowed: Array
+    plain: Rows
+    promised: Array
 
 
 @eqx.filter_jit
@@ -46,61 +55,57 @@ def ascend(
     starts: Rows,
     batch: Batch,
     goal: Goal,
-    reference: Array,
-    beta: Array,
+    reference: AnyArray,
+    beta: AnyArray,
     manner: Manner,
-    seed: Array,
+    seed: AnyArray,
 ) -> Trail:
     """Climb from every start. At each stage the goal replans and the iterates are recorded."""
     stages, count = manner.softness.shape
-    slope = jax.vmap(jax.grad(lambda rows, policy: goal.height(space, rows, policy)))
 
-    def move(
-        rows: Rows,
-        counts: Rows,
-        slopes: Rows,
-        last: Rows,
-        needed: Array,
-        haste: Array,
-        momentum: Array,
-    ) -> tuple:
-        step, gain = _step(space, rows, counts, slopes, needed, haste, manner.trace)
-        return (
-            *space.lift(normalised(space, extrapolated(step, last, momentum)), counts),
-            step,
-            gain,
-        )
+    def aim(rows: Rows, memory: Any, key: Array, softness: Array) -> tuple[Rows, Array, Any]:
+        policy, value, memory = goal.respond(space, rows, memory, key, softness)
+        slopes = jax.grad(lambda rows: goal.height(space, rows, policy))(rows)
+        return _imagined(space, rows, slopes), value, memory
 
     def stage(state: tuple, inputs: tuple) -> tuple[tuple, Trail]:
-        (climber, memory), (index, softness) = state, inputs
+        (first, best, memory), (index, softness) = state, inputs
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), index), count)
-        respond = jax.vmap(lambda *arguments: goal.respond(space, *arguments))
-        policy, value, memory = respond(climber[0], memory, keys, softness)
-        slopes = jax.vmap(lambda *arguments: _imagined(space, *arguments))(
-            climber[0], slope(climber[0], policy)
-        )
+        imagined, value, memory = jax.vmap(aim)(first.rows, memory, keys, softness)
 
         def iterate(done: Array, state: tuple) -> tuple:
-            (rows, allowed, last, promised, best), checked = state
-            scores, counts = space.expected_counts(rows, batch)
-            best = jnp.maximum(best, jnp.where(allowed, scores, -jnp.inf).max())
-            # Allow for what the projection cost last time, which EM's bound does not foresee.
-            slip = jnp.clip(promised - scores, 0, 0.5 * beta)
-            needed = best - _AIM * beta + slip - scores
-            momentum = jnp.where((done == manner.steps - 1) | (index == 0), 0, manner.momentum)
-            rows, allowed, last, gain = jax.vmap(move, (0, 0, 0, 0, 0, 0, None))(
-                rows, counts, slopes, last, needed, manner.haste, momentum
-            )
-            return (rows, allowed, last, scores + gain, best), jnp.where(done == 0, scores, checked)
+            climbers, best, checked = state
+            scores, counts = space.expected_counts(climbers.rows, batch)
+            best = jnp.maximum(best, jnp.where(climbers.allowed, scores, -jnp.inf).max())
+            # The iterate that is recorded must come from a plain step, whose gain is guaranteed.
+            momentum = jnp.where((done == manner.steps - 1) | (index == 0), 0, _MOMENTUM)
+
+            def move(
+                climber: _Climber, score: Array, counts: Rows, imagined: Rows, haste: Array
+            ) -> _Climber:
+                # Allow for what the projection cost last time, which EM's bound does not foresee.
+                slip = jnp.clip(climber.promised - score, 0, 0.5 * beta)
+                needed = best - _AIM * beta + slip - score
+                step, gain = _step(space, climber.rows, counts, imagined, needed, haste)
+                ahead = normalised(space, extrapolated(step, climber.plain, momentum))
+                return _Climber(*space.lift(ahead, counts), step, score + gain)
+
+            climbers = jax.vmap(move)(climbers, scores, counts, imagined, manner.haste)
+            return climbers, best, choose(done == 0, (scores, counts), checked)
 
         steps = jnp.where(index == stages - 1, 1, manner.steps)
-        moved, scores = jax.lax.fori_loop(0, steps, iterate, (climber, value))
-        return (moved, memory), Trail(climber[0], scores, value, climber[1])
+        last, best, (scores, counts) = jax.lax.fori_loop(
+            0, steps, iterate, (first, best, (value, imagined))
+        )
+        merit = scores - jax.vmap(_occam_penalty)(first.rows, counts)
+        return (last, best, memory), Trail(first.rows, scores, value, first.allowed, merit)
 
-    allowed = jnp.full(count, space.alpha is None)
-    climber = starts, allowed, starts, jnp.full(count, -jnp.inf, reference.dtype), reference
+    nothing = jnp.full(count, -jnp.inf, reference.dtype)
+    climbers = _Climber(starts, jnp.full(count, space.alpha is None), starts, nothing)
     memory = jax.vmap(lambda rows: goal.start(space, rows))(starts)
-    return jax.lax.scan(stage, (climber, memory), (jnp.arange(stages), manner.softness))[1]
+    return jax.lax.scan(
+        stage, (climbers, reference, memory), (jnp.arange(stages), manner.softness)
+    )[1]
 
 
 def _imagined(space: ModelSpace, rows: Rows, slopes: Rows) -> Rows:
@@ -118,28 +123,51 @@ def _step(
     space: ModelSpace,
     rows: Rows,
     counts: Rows,
-    slopes: Rows,
+    imagined: Rows,
     needed: Array,
     haste: Array,
-    trace: Array,
 ) -> tuple[Rows, Array]:
     """The most optimistic step that gains the `needed` likelihood, and its guaranteed gain."""
-    imagined = slopes
-    scale = sum(count.sum() for count in counts.values()) + 1
-    scale /= sum(count.sum() for count in imagined.values()) + 1e-12
+    assert space.free is not None
+    real = {name: jnp.where(space.free[name], counts[name], 0) for name in rows}
+    base = {name: jnp.where(space.free[name], counts[name] + _TRACE, 0) for name in rows}
+    plain = normalised(space, base)
+    most = _flat({n: real[n] * jnp.log((plain[n] + 1e-30) / (rows[n] + 1e-30)) for n in rows}).sum()
 
-    def attempt(power: Array) -> tuple[Rows, Array]:
-        eta = scale * jnp.exp2(power)
-        step = normalised(space, {n: counts[n] + eta * imagined[n] + trace for n in rows})
-        gains = [counts[n] * jnp.log((step[n] + 1e-30) / (rows[n] + 1e-30)) for n in rows]
-        return step, jnp.array([gain.sum() for gain in gains]).sum()
+    # Against EM's own step, an entry grows by 1 + η·imagined/base and its row's total likewise.
+    def with_totals(tables: Rows, sign: float = 1.0) -> Array:
+        return jnp.append(_flat(tables), sign * _flat({n: t.sum(-1) for n, t in tables.items()}))
 
-    low, high = jnp.asarray(-20.0, scale.dtype), jnp.asarray(4.0, scale.dtype)
-    wanted = jnp.minimum(needed, haste * attempt(low)[1])
+    weights, ratios = with_totals(real, -1.0), with_totals(imagined) / (with_totals(base) + 1e-30)
+    scale = (_flat(real).sum() + 1) / (_flat(imagined).sum() + 1e-12)
+    wanted = jnp.minimum(needed, haste * most)
+
+    def gain(power: Array) -> Array:
+        return most + (weights * jnp.log1p(scale * jnp.exp2(power) * ratios)).sum()
 
     def halve(_: Array, span: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = (span[0] + span[1]) / 2
-        enough = attempt(middle)[1] >= wanted
+        enough = gain(middle) >= wanted
         return jnp.where(enough, middle, span[0]), jnp.where(enough, span[1], middle)
 
-    return attempt(jax.lax.fori_loop(0, 11, halve, (low, high))[0])
+    span = jnp.asarray(-20.0, scale.dtype), jnp.asarray(4.0, scale.dtype)
+    power = jax.lax.fori_loop(0, 10, halve, span)[0]
+    eta = scale * jnp.exp2(power)
+    return normalised(space, {n: base[n] + eta * imagined[n] for n in rows}), gain(power)
+
+
+def _occam_penalty(rows: Rows, counts: Rows) -> Array:
+    """How much of a model's likelihood comes from tuning its rows.
+
+    It is the counts' likelihood under these rows, less their marginal likelihood under a sparse
+    Dirichlet prior. A model that spends a spare state on fitting noise pays for every row it tunes.
+    """
+    shares = {name: jnp.full_like(table, 1 / table.shape[-1]) for name, table in rows.items()}
+    entries, totals = _flat(counts), _flat({name: count.sum(-1) for name, count in counts.items()})
+    tuned = entries * jnp.log(_flat(rows) + 1e-30)
+    marginal = gammaln(entries + _flat(shares)) - gammaln(_flat(shares))
+    return (tuned - marginal).sum() + gammaln(totals + 1).sum()
+
+
+def _flat(tables: Rows) -> Array:
+    return jnp.concatenate([tables[name].ravel() for name in sorted(tables)])

@@ -10,23 +10,14 @@ from omle_jax.estimation.ascent import Manner, ascend
 from omle_jax.estimation.em import Climb
 from omle_jax.estimation.goals import Goal, Trail
 from omle_jax.estimation.penalty import penalised_ascent
-from omle_jax.estimation.population import distinct
+from omle_jax.estimation.population import SIZE, distinct
 from omle_jax.estimation.space import ModelSpace, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.model.arrays import float_type, take
 
-K = dict(
-    size=16,
-    stages=10,
-    steps=4,
-    momentum=0.5,
-    trace=1e-4,
-    soft=0.5,
-    keep=4,
-    fresh=4,
-    haste=0.3,
-    adam=0,
-)
+_STAGES = 10  # replans in one search
+_KEPT, _FRESH = 3, 4  # starts from the last search's leaders, and starts drawn afresh
+_SOFTEST = 0.5
 
 
 class Found(NamedTuple):
@@ -56,60 +47,72 @@ def search(
     beta: float,
     leaders: list[Parameters],
     rng: starts.Rng,
-    steps: int | None = None,
+    *,
+    steps: int = 4,
+    ties: float = 0.0,
 ) -> Found:
-    """Maximise the goal over the α-revealing models within `beta` of the best log-likelihood."""
+    """Maximise the goal over the α-revealing models within `beta` of the best log-likelihood.
+
+    `steps` are taken between replans. `ties` is as for `verified`.
+    """
     points = starts.stack(_starting_points(space, fits, leaders, rng))
-    number, count = float_type().type, K["size"]
-    softness = annealed(rng, K["stages"], count)
-    bounds = np.asarray(fits.log_likelihood[0]), np.asarray(number(beta))
+    softness = annealed(rng, _STAGES, SIZE)
+    bounds = np.asarray(fits.log_likelihood[0]), np.asarray(beta, float_type())
     seed = np.asarray(rng.integers(2**31), np.uint32)
-    if space.tabular and not K["adam"]:
-        haste = rng.uniform(K["haste"], 0.9, count).astype(number)
-        settings = steps or K["steps"], number(K["momentum"]), number(K["trace"])
-        manner = Manner(softness, haste, *map(np.asarray, settings))
-        trail = ascend(space, points, batch, goal, *bounds, manner, seed)
+    if space.tabular:
+        haste = rng.uniform(0.3, 0.9, SIZE).astype(float_type())
+        trail = ascend(
+            space, points, batch, goal, *bounds, Manner(softness, haste, np.asarray(steps)), seed
+        )
     else:
-        each = np.asarray((K["adam"] or 2) * (steps or K["steps"]))
-        score = ModelSpace.log_likelihood
+        score, each = ModelSpace.log_likelihood, np.asarray(2 * steps)
         trail = penalised_ascent(space, points, score, batch, goal, *bounds, softness, each, seed)
-    return verified(jax.device_get(trail), take(fits.parameters, 0), float(bounds[0]), beta)
+    return verified(jax.device_get(trail), take(fits.parameters, 0), float(bounds[0]), beta, ties)
 
 
 def annealed(rng: starts.Rng, stages: int, count: int) -> np.ndarray:
     """Each start's policy softness by stage. It reaches 0 with a third of the stages left."""
     schedule = np.maximum(1 - 1.5 * np.arange(stages) / stages, 0)
-    return np.outer(schedule, rng.uniform(0, K["soft"], count)).astype(float_type())
+    return np.outer(schedule, rng.uniform(0, _SOFTEST, count)).astype(float_type())
 
 
-def verified(trail: Trail, fitted: Parameters, reference: float, beta: float) -> Found:
-    """Pick from a trail. `fitted` scores `reference`, and is the fallback."""
-    scores = np.where(trail.allowed & np.isfinite(trail.value), trail.score, -np.inf).astype(float)
-    scores = np.nan_to_num(scores, nan=-np.inf, neginf=-np.inf)
+def verified(
+    trail: Trail, fitted: Parameters, reference: float, beta: float, ties: float = 0.0
+) -> Found:
+    """A trail's best iterate in the set. `fitted` scores `reference`, and is the fallback.
+
+    Values within the share `ties` of the best count as equal, and their merit decides. On a lock
+    many models reach the largest possible value, and most of them only by fitting noise.
+    """
+    usable = trail.allowed & np.isfinite(trail.value) & np.isfinite(trail.score)
+    scores = np.where(usable, trail.score, -np.inf).astype(float)
     if scores.max() > reference:
         reference = float(scores.max())
         fitted = take(trail.parameters, np.unravel_index(scores.argmax(), scores.shape))
-    values = np.where(reference - scores <= beta, trail.value, -np.inf)
-    # A start that never got inside is kept as it ended, and ranked by how close it came.
-    stage = np.where(np.isfinite(values).any(0), values.argmax(0), len(values) - 1)
-    order = np.lexsort((-scores[-1], -values.max(0)))
-    leaders = [take(trail.parameters, (stage[start], start)) for start in order]
-    best = stage[order[0]], order[0]
-    if not np.isfinite(values[best]):
+    inside = reference - scores <= beta
+    values = np.where(inside, trail.value, -np.inf)
+    if inside.any():
+        values = np.minimum(values, values.max() - ties * abs(values.max()))
+    # Iterates that are outside rank last, by how close they came.
+    merit = np.where(inside, trail.merit, scores)
+    order = np.lexsort((-merit.ravel(), -values.ravel()))
+    firsts = np.sort(np.unique(order % values.shape[1], return_index=True)[1])
+    places = [np.unravel_index(place, values.shape) for place in order[firsts]]
+    leaders = [take(trail.parameters, place) for place in places]
+    if not inside.any():
         return Found(fitted, -np.inf, reference, reference, leaders, fitted)
-    return Found(leaders[0], float(values[best]), float(scores[best]), reference, leaders, fitted)
+    value, score = float(trail.value[places[0]]), float(scores[places[0]])
+    return Found(leaders[0], value, score, reference, leaders, fitted)
 
 
 def _starting_points(
     space: ModelSpace, fits: Climb, leaders: list[Parameters], rng: starts.Rng
 ) -> list[Parameters]:
-    """The best fit, the last search's leaders, neighbours of both, and some drawn afresh."""
+    """The best fits, the last leaders, neighbours of the best fit, and some drawn afresh."""
     best = take(fits, 0)
     points = [best.parameters]
     points += [starts.softened(space, take(fits.parameters, i), 0.05) for i in distinct(fits, 2)]
-    points += leaders[:1] + [
-        starts.softened(space, point, 0.02) for point in leaders[: K["keep"] - 1]
-    ]
-    while len(points) < K["size"] - K["fresh"]:
+    points += leaders[:1] + [starts.softened(space, point, 0.02) for point in leaders[:_KEPT]]
+    while len(points) < SIZE - _FRESH:
         points.append(starts.varied(space, best.parameters, best.counts, rng))
-    return points + [starts.fresh(space, rng) for _ in range(K["size"] - len(points))]
+    return points + [starts.fresh(space, rng) for _ in range(_FRESH)]

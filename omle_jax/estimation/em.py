@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from omle_jax.estimation.space import ModelSpace, Parameters
 from omle_jax.inference.batch import Batch
-from omle_jax.model.arrays import choose
+from omle_jax.model.arrays import AnyArray, choose
 from omle_jax.model.family import Rows, refilled, rows_of
 
 # A count too small to change a fit. It keeps a symbol that training never showed possible.
@@ -25,8 +25,8 @@ class Climb(NamedTuple):
     """
 
     parameters: Parameters
-    objective: Float[Array, " M"]
-    log_likelihood: Float[Array, " M"]
+    objective: Float[AnyArray, " M"]
+    log_likelihood: Float[AnyArray, " M"]
     counts: Rows | None
 
 
@@ -55,7 +55,7 @@ def log_prior(rows: Rows, prior: Rows | None, free: Rows | None) -> Float[Array,
 
 @eqx.filter_jit
 def expectation_maximisation(
-    space: ModelSpace, starts: Rows, batch: Batch, iterations: Array, prior: Rows | None = None
+    space: ModelSpace, starts: Rows, batch: Batch, iterations: AnyArray, prior: Rows | None = None
 ) -> Climb:
     """Score `iterations` iterates of each start, the start itself being the first.
 

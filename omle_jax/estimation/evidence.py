@@ -1,15 +1,11 @@
 """From episodes to the batch that a model space is scored on."""
 
-from typing import Any
-
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from omle_jax.estimation.space import ModelSpace
 from omle_jax.inference.batch import Batch, make_batch, merge_equal
 from omle_jax.inference.encoding import Coded, encode
-from omle_jax.model.checks import check_key
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.symbols import emitting
 
@@ -24,12 +20,3 @@ def distinct_episodes(
 def growing_batch(space: ModelSpace, data: Episodes, mesh: Mesh | None) -> Batch:
     """A learner's episodes so far, in a shape that seldom changes."""
     return make_batch(*distinct_episodes(space, data), mesh=mesh, width=space.horizon)
-
-
-def generator(key: Any) -> np.random.Generator:
-    return np.random.default_rng(seed_of(key))
-
-
-def seed_of(key: Any) -> np.ndarray:
-    """A JAX key's bits, to seed the host's generators with."""
-    return np.asarray(jax.random.key_data(check_key(key)))

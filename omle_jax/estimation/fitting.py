@@ -60,7 +60,7 @@ class Fit(Summarised):
             "states": self.model.states,
             "emission given": self.model.emission_given,
             "log-likelihood": self.log_likelihood,
-            "starts": f"{len(ends)}, of which {(ends >= ends[0] - 1).sum()} came within 1 of the best",
+            "starts": f"{len(ends)}, with {(ends >= ends[0] - 1).sum()} within 1 of the best",
             "median start": float(np.median(ends)),
             "rows without data": len(self.rows_without_data) or None,
             "status": self.status,

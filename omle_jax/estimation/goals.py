@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.estimation.space import ModelSpace, Parameters
+from omle_jax.model.arrays import AnyArray
 from omle_jax.model.dynamics import dynamics
 from omle_jax.model.symbols import step_reward
 from omle_jax.planning.evaluation import Controller, controller_value
@@ -21,12 +22,14 @@ class Trail(NamedTuple):
         score: The evidence for each: its log-likelihood, in a likelihood confidence set.
         value: The goal's exact value in each.
         allowed: Whether each is a valid, α-revealing model.
+        merit: What decides between iterates of equal value.
     """
 
     parameters: Parameters
-    score: Float[Array, "stages M"]
-    value: Float[Array, "stages M"]
-    allowed: Bool[Array, "stages M"]
+    score: Float[AnyArray, "stages M"]
+    value: Float[AnyArray, "stages M"]
+    allowed: Bool[AnyArray, "stages M"]
+    merit: Float[AnyArray, "stages M"]
 
 
 class BestPolicy(eqx.Module):
@@ -64,7 +67,7 @@ class FixedPolicy(eqx.Module):
     """The value of one policy, times `sign`: the ends of an interval."""
 
     policy: Controller
-    sign: Float[Array, ""]
+    sign: Float[AnyArray, ""]
 
     def start(self, space: ModelSpace, parameters: Parameters) -> None:
         """It needs no memory."""

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from omle_jax.estimation.em import Climb, log_prior, normalised
 from omle_jax.estimation.space import ModelSpace, Parameters
 from omle_jax.inference.batch import Batch
-from omle_jax.model.arrays import choose, take
+from omle_jax.model.arrays import AnyArray, choose, take
 from omle_jax.model.family import Rows
 
 LBFGS = optax.lbfgs()
@@ -34,7 +34,7 @@ def gradient_ascent(
     space: ModelSpace,
     starts: Parameters,
     batch: Batch,
-    iterations: Array,
+    iterations: AnyArray,
     prior: Rows | None,
     optimizer: optax.GradientTransformation,
     optimizer_state: Any = None,

@@ -7,7 +7,6 @@ import numpy as np
 
 from omle_jax.estimation import population
 from omle_jax.estimation.confidence import Found, search
-from omle_jax.estimation.evidence import generator
 from omle_jax.estimation.fitting import best_fits
 from omle_jax.estimation.goals import Goal
 from omle_jax.estimation.space import constrained, space_for, valued
@@ -15,6 +14,7 @@ from omle_jax.estimation.tournament import Rules
 from omle_jax.model.arrays import replaced, take
 from omle_jax.model.checks import check_horizon
 from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.model.keys import generator
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces
 from omle_jax.model.symbols import step_reward
@@ -64,11 +64,11 @@ class LoggedSet:
 
     def extreme(self, goal: Goal, beta: float, fitted_value: float) -> Found:
         """The goal's largest value within `beta` of the best log-likelihood."""
-        found = None
+        found: Found | None = None
         for done in range(1, _MOST_SEARCHES + 1):
             last, leaders = found, found.leaders if found else []
             found = search(
-                self.space, self._batch, self.fits, goal, beta, leaders, self._rng, _STEPS
+                self.space, self._batch, self.fits, goal, beta, leaders, self._rng, steps=_STEPS
             )
             if found.reference > self.fits.log_likelihood[0] + 0.02 * beta:
                 points = [

@@ -147,6 +147,6 @@ def _radius(level: float) -> float:
 
 
 def _extreme(logged: LoggedSet, policy: Policy, beta: float, sign: int) -> tuple[float, Parameters]:
-    goal = FixedPolicy(padded_controller(policy, logged.fitted, 1), np.asarray(sign, float_type()))
+    goal = FixedPolicy(padded_controller(policy, logged.fitted, 16), np.asarray(sign, float_type()))
     found = logged.extreme(goal, beta, sign * host_value(logged.fitted, policy))
     return host_value(logged.space.seen(found.parameters), policy), found.parameters

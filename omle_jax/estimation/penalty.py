@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from omle_jax.estimation.goals import Goal, Trail
 from omle_jax.estimation.gradient import from_logits, to_logits
 from omle_jax.estimation.space import ModelSpace, Parameters
+from omle_jax.model.arrays import AnyArray
 
 # The evidence for each of a stack of parameters. The set holds those that score enough.
 Score = Callable[[ModelSpace, Parameters, Any], Float[Array, " M"]]
@@ -26,11 +27,11 @@ def penalised_ascent(
     score: Score,
     evidence: Any,
     goal: Goal,
-    reference: Array,
-    beta: Array,
-    softness: Float[Array, "stages M"],
-    steps: Array,
-    seed: Array,
+    reference: AnyArray,
+    beta: AnyArray,
+    softness: Float[AnyArray, "stages M"],
+    steps: AnyArray,
+    seed: AnyArray,
 ) -> Trail:
     """Climb the goal from every start while keeping the score within `beta` of `reference`.
 
@@ -81,7 +82,7 @@ def penalised_ascent(
 
         checked = [value, jnp.zeros(count, bool)]
         logits, state, checked = jax.lax.fori_loop(0, steps, iterate, (logits, state, checked))
-        return (logits, state, memory), Trail(parameters, checked[0], value, checked[1])
+        return (logits, state, memory), Trail(parameters, checked[0], value, checked[1], checked[0])
 
     logits = to_logits(space, starts)
     memory = jax.vmap(lambda parameters: goal.start(space, parameters))(starts)

@@ -13,7 +13,7 @@ from omle_jax.model.family import Rows, rows_of
 from omle_jax.model.projection import nearest_revealing, none_found
 
 SIZE = 16
-K = dict(fit_iterations=30)
+_REFIT_ITERATIONS = 30
 
 
 def climb(
@@ -24,7 +24,7 @@ def climb(
     prior: Rows | None = None,
     rank: bool = True,
 ) -> Climb:
-    """Fit from each point. The best result is valid and α-revealing, and first if they are ranked."""
+    """Fit from each point. The best result is valid and α-revealing, and first if ranked."""
     stack, steps = starts.stack(points), np.asarray(iterations)
     if not space.tabular:
         fits = gradient_ascent(space, stack, batch, steps, None, LBFGS)[0]
@@ -69,7 +69,7 @@ def refit(
         while len(points) < SIZE - 3:
             points.append(starts.varied(space, best.parameters, best.counts, rng))
     points += [starts.fresh(space, rng) for _ in range(SIZE - len(points))]
-    return climb(space, points, batch, K["fit_iterations"])
+    return climb(space, points, batch, _REFIT_ITERATIONS)
 
 
 def distinct(fits: Climb, count: int) -> list[int]:

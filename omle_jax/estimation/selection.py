@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from omle_jax.estimation.evidence import generator
 from omle_jax.estimation.fitting import Fit, best_fits, reported
 from omle_jax.estimation.space import space_for
 from omle_jax.estimation.tournament import Rules
@@ -16,6 +15,7 @@ from omle_jax.inference.likelihood import log_likelihood
 from omle_jax.model.checks import check_count
 from omle_jax.model.display import Summarised
 from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.model.keys import generator
 from omle_jax.model.pomdp import EmissionGiven
 
 

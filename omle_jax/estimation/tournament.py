@@ -98,8 +98,8 @@ def tournament(
             return Outcome(population.ranked(fits), converged, checks[1:], scores)
 
         points, last = [take(fits.parameters, i) for i in range(len(points))], fits.objective.copy()
-        for place in np.flatnonzero(spent) if searching and episodes is not None else ():
-            if place != leader:
+        for place in np.flatnonzero(spent & searching):
+            if place != leader and episodes is not None:
                 if rng.random() < 0.7:
                     parent = take(
                         fits, leader if rng.random() < 0.7 or last[place] == -np.inf else place
@@ -113,7 +113,7 @@ def tournament(
 
 
 def _gains(now: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """Each start's rise in the last block: huge for a new start, and 0 for one that never scored."""
+    """Each start's rise in the last block: huge if it is new, and 0 if it never scored."""
     with np.errstate(invalid="ignore"):
         return np.nan_to_num(now.astype(float) - before, nan=0, posinf=1e100, neginf=0)
 

@@ -3,13 +3,13 @@
 import itertools
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from omle_jax.formats.atomic import replacing
 from omle_jax.formats.pomdp_conversion import Tables, convert
 from omle_jax.formats.pomdp_syntax import MAX_BYTES, RESERVED
 from omle_jax.formats.pomdp_tables import normalised
@@ -60,15 +60,12 @@ def write_pomdp(
     lines = itertools.chain(
         (f"# {comment}" for comment in comments), _statements(tables, model.discount, *names)
     )
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
-        draft = Path(folder) / "draft"
-        with draft.open("w", encoding="ascii", newline="\n") as file:
-            size = 0
-            for line in lines:
-                size += file.write(line + "\n")
-                if size > MAX_BYTES:
-                    raise ValueError(f"{path} would be past the limit of {MAX_BYTES:,} bytes")
-        draft.replace(path)
+    with replacing(path) as file:
+        size = 0
+        for line in lines:
+            size += file.write(f"{line}\n".encode("ascii"))
+            if size > MAX_BYTES:
+                raise ValueError(f"{path} would be past the limit of {MAX_BYTES:,} bytes")
     return notes
 
 

@@ -26,7 +26,7 @@ def read_episodes(
     source: Any,
     *,
     episode: Hashable,
-    observation: Hashable | list[Hashable],
+    observation: Hashable | list[Any],
     action: Hashable | None = None,
     step: Hashable | None = None,
     reward: Hashable | None = None,

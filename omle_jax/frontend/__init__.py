@@ -1,1 +1,1 @@
-"""`fit` and `learn` as people call them, with progress and checkpoints attached."""
+"""The long calls as people call them, with progress and checkpoints attached."""

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 import optax
 
-from omle_jax.estimation.evidence import generator
 from omle_jax.estimation.fitting import Fit, best_fits, checked_prior, checked_weights, reported
 from omle_jax.estimation.space import around, space_for
 from omle_jax.estimation.tournament import Rules
@@ -15,6 +14,7 @@ from omle_jax.inference.likelihood import log_likelihood
 from omle_jax.inference.sharding import agreed, checked_mesh
 from omle_jax.model.checks import check_count, check_number
 from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.model.keys import generator
 from omle_jax.model.pomdp import POMDP, EmissionGiven, check_model
 from omle_jax.model.symbols import emitting
 
@@ -50,7 +50,7 @@ def fit(
         emission_given: "state", "action" or "move". Left out: "move" if rewards are symbols, else
             "state" if the first observation is seen, else "action".
         family: In place of those three: a `SoftmaxFamily`, which may have known and forbidden
-            entries, or your own `equinox.Module` whose call returns a `POMDP`. It is the first start.
+            entries, or your own `equinox.Module` whose call returns a `POMDP`. It is a start too.
         start: In place of all four: a model to start from. Its exact zeros stay 0.
         restarts: How many starts climb at once. Left out, 16, or 1 with `start`. With 1 no other
             start is tried.
@@ -94,6 +94,10 @@ def fit(
                 "fit cannot leave a zero; make that entry positive"
             )
     agreed(mesh, "key, labels and model class", (rng.bit_generator.state, space.template.spaces))
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(
+            f"optimizer must come from optax, as optax.adam(0.1) does, not {optimizer!r}"
+        )
     if restarts is None:
         restarts = Rules.restarts if start is None else 1
     settings = (
@@ -104,7 +108,10 @@ def fit(
         optimizer,
     )
     with progress_bar("Fitting", None, progress) as update:
-        rules = Rules(*settings, lambda done, score: update(done, f"log-likelihood {score:.2f}"))
+        rules = Rules(
+            *settings,
+            lambda done, score: update(done, f"iteration {done}, log-likelihood {score:.2f}"),
+        )
         given = start is not None or family is not None
         return reported(
             space, *best_fits(space, data, rules, rng, given=given, weights=weights, mesh=mesh)

@@ -8,6 +8,13 @@ from typing import Any
 Update = Callable[..., None]
 
 
+def check_show(show: Any) -> bool | None:
+    """Return a user's `progress` argument."""
+    if show is not None and not isinstance(show, bool):
+        raise ValueError(f"progress must be True, False or None, not {show!r}")
+    return show
+
+
 @contextlib.contextmanager
 def progress_bar(description: str, total: int | None, show: bool | None) -> Iterator[Update]:
     """Yields `update(completed, note="")`, which moves the bar and sets the text beside it.
@@ -17,8 +24,7 @@ def progress_bar(description: str, total: int | None, show: bool | None) -> Iter
         total: The value of `completed` at the end, or None if that is not known.
         show: True or False. None shows the bar only in a terminal or a notebook.
     """
-    if show is not None and not isinstance(show, bool):
-        raise ValueError(f"progress must be True, False or None, not {show!r}")
+    check_show(show)
     from rich import progress
     from rich.console import Console
     from rich.table import Column
@@ -30,7 +36,7 @@ def progress_bar(description: str, total: int | None, show: bool | None) -> Iter
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(bar_width=20),
-        progress.MofNCompleteColumn(),
+        *([] if total is None else [progress.MofNCompleteColumn()]),
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True)),
         console=console,

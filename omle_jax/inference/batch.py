@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from omle_jax.inference import sharding
 from omle_jax.inference.blocks import total_and_gradient
 from omle_jax.inference.encoding import Coded, Tables, tables
-from omle_jax.model.arrays import float_type, take
+from omle_jax.model.arrays import AnyArray, float_type, take
 from omle_jax.model.pomdp import POMDP
 
 
@@ -19,7 +19,7 @@ class Batch(eqx.Module):
     """Distinct episodes with their weights, on the device. Padding has weight 0."""
 
     coded: Coded
-    weights: Float[Array, " N"]
+    weights: Float[AnyArray, " N"]
     growing: bool = eqx.field(static=True)
     mesh: Mesh | None = eqx.field(static=True)
 
@@ -51,8 +51,8 @@ def make_batch(
     def widened(leaf: np.ndarray) -> np.ndarray:
         return np.pad(leaf, [(0, 0), (0, length - leaf.shape[1])]) if leaf.ndim == 2 else leaf
 
-    arrays = sharding.spread(mesh, jax.tree.map(widened, (coded, weights)), count)
-    return Batch(*arrays, width is not None, mesh)
+    coded, weights = sharding.spread(mesh, jax.tree.map(widened, (coded, weights)), count)
+    return Batch(coded, weights, width is not None, mesh)
 
 
 def total_log_likelihood(models: POMDP, batch: Batch) -> Float[Array, " M"]:

@@ -18,6 +18,7 @@ Kernel = Callable[[Any, Coded], Array]
 
 _MOST_OPERATOR_STATES = 16
 _GROWING_BLOCK = 32
+_STEP_ENTRIES = 2**20  # in one step of a block on a CPU; fewer would leave its threads idle
 _MOST_KEPT = 2**23  # belief entries kept for the backward pass; past this it recomputes them
 
 
@@ -109,11 +110,10 @@ def _block_size(tables: Tables, coded: Coded) -> int:
     if jax.default_backend() != "cpu":
         size = min(2**24 // per_step, 2**27 // (states * models * (length + 1)))
     else:
-        size = min(max(TUNE // per_step, 2048), _MOST_KEPT // (states * models * (length + 1)))
+        size = min(
+            max(_STEP_ENTRIES // per_step, 2048), _MOST_KEPT // (states * models * (length + 1))
+        )
     return -(-count // -(-count // max(size, 1)))
-
-
-TUNE = 2**20
 
 
 def _split(tree: Any, size: int) -> Any:

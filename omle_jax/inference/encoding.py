@@ -10,7 +10,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.model.arrays import is_traced, namespace
+from omle_jax.model.arrays import AnyArray, is_traced, namespace
 from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes, check_episodes
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, nearest_reward, positions, show
@@ -20,10 +20,10 @@ from omle_jax.model.symbols import opening_emission, stacked, step_emission
 class Coded(eqx.Module):
     """Episodes in a model's indices. Padding holds action 0 and the wholly unobserved symbol."""
 
-    first: Int[Array, " N"]
-    symbols: Int[Array, "N L"]
-    actions: Int[Array, "N L"]
-    steps: Int[Array, " N"]
+    first: Int[AnyArray, " N"]
+    symbols: Int[AnyArray, "N L"]
+    actions: Int[AnyArray, "N L"]
+    steps: Int[AnyArray, " N"]
 
 
 class Tables(eqx.Module):

@@ -57,4 +57,4 @@ def update_belief(
         mass = belief @ step_operator(table, step, taken, (seen * rewards + paid) * endings)
     if not mass.sum() > 0:
         raise ValueError(f"the model gives the observation {observation!r} probability 0 here")
-    return mass / mass.sum()
+    return np.asarray(mass / mass.sum())

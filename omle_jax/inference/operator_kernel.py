@@ -61,7 +61,7 @@ def _total(belief: Beliefs) -> Float[Array, "B M"]:
 
 
 def _forward(table: Operators, start: Beliefs, index: Int[Array, "L B"]) -> tuple[Array, tuple]:
-    def step(mass: Beliefs, index: Array) -> tuple[Beliefs, tuple[Array, Array]]:
+    def step(mass: Beliefs, index: Array) -> tuple[Beliefs, tuple]:
         total = _total(mass)
         belief = mass * reciprocal(total)[:, None]
         return _apply(table, index, belief), (belief, total)

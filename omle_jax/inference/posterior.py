@@ -73,7 +73,7 @@ def _mapped(function: Callable[[POMDP, Coded], Array], model: POMDP, coded: Code
 
 
 def _parts(model: POMDP, episode: Coded) -> tuple[Float[Array, " S"], Float[Array, "L S S"], Array]:
-    """P(o₀, s₀), each step's operator (the identity past the end), and which of L + 1 steps exist."""
+    """P(o₀, s₀), each step's operator (the identity past the end), and which steps exist."""
     table, steps = tables(model), jnp.arange(len(episode.actions) + 1)
     inside = steps <= episode.steps
     operators = jax.vmap(step_operator, (None, 0, 0, 0))(

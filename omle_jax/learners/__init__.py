@@ -5,10 +5,12 @@ from omle_jax.learners.boosting import Boosted
 from omle_jax.learners.commit import ExploreThenCommit
 from omle_jax.learners.deterministic import Deterministic
 from omle_jax.learners.omle import OMLE
+from omle_jax.learners.oom_ucb import OOMUCB
 from omle_jax.learners.protocol import Proposal, Recommendation
 
 __all__ = [
     "OMLE",
+    "OOMUCB",
     "Boosted",
     "Deterministic",
     "EpsilonGreedy",

@@ -9,12 +9,12 @@ import numpy as np
 
 from omle_jax.environments.simulation import episode_returns
 from omle_jax.environments.source import Environment
-from omle_jax.estimation.evidence import seed_of
 from omle_jax.inference.sharding import spans_processes
 from omle_jax.learners.protocol import Learner, Proposal
 from omle_jax.learners.run import History, Run
 from omle_jax.learners.scoring import Referee
 from omle_jax.model.episodes import Episodes
+from omle_jax.model.keys import seed_of
 from omle_jax.model.task import Task
 
 Metrics = dict[str, Any]
@@ -56,11 +56,6 @@ def drive(
 ) -> Run:
     """Play rounds, from where `progress` stands, until the task's episodes are spent."""
     assert task.episodes is not None
-    for method in ("init", "propose", "observe", "recommend"):
-        if not callable(getattr(learner, method, None)) or isinstance(learner, type):
-            raise ValueError(
-                f"a learner is an object with a {method} method, such as OMLE(states=2)"
-            )
     seed = seed_of(key)
     if progress.state is None:
         progress.state = _replayed(learner, task, _key(seed, 0), progress)
@@ -108,7 +103,7 @@ def _replayed(learner: Learner, task: Task, key: jax.Array, progress: Progress) 
 
 def _key(seed: np.ndarray, *path: int) -> jax.Array:
     bits = np.random.SeedSequence([*seed.tolist(), *path]).generate_state(2)
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.device_put(bits), impl="threefry2x32")
 
 
 def _plain(value: Any) -> Any:

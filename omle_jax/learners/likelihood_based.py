@@ -1,4 +1,4 @@
-"""What OMLE and its baselines share: the model class, the fitter, the projection and the planner."""
+"""What OMLE and its baselines share: the model class, fitter, projection and planner."""
 
 import abc
 import dataclasses
@@ -10,7 +10,7 @@ import numpy as np
 
 from omle_jax.estimation import population, starts
 from omle_jax.estimation.em import Climb
-from omle_jax.estimation.evidence import growing_batch, seed_of
+from omle_jax.estimation.evidence import growing_batch
 from omle_jax.estimation.space import (
     ModelSpace,
     Parameters,
@@ -26,6 +26,7 @@ from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.arrays import replaced, take
 from omle_jax.model.checks import check_count, check_number
 from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.model.keys import seed_of
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given
 from omle_jax.model.revealing import MAX_WINDOW, revealing
@@ -90,7 +91,7 @@ class LikelihoodLearner(eqx.Module):
         task = replaced(task, mesh=sharding.checked_mesh(task.mesh))
         paid = task.spaces.rewards if task.reward is None else task.reward
         # Where every step costs, ending is the best that could happen, so optimism must allow it.
-        state = State(_ending(task) if np.max(paid) < 0 else task, seed_of(key))
+        state = State(_ending(task) if np.asarray(paid).max() < 0 else task, seed_of(key))
         check_size(self._space(state), 2 * population.SIZE)
         return state
 
@@ -152,7 +153,7 @@ class LikelihoodLearner(eqx.Module):
         return sized_plan(model, _ROUND_BELIEFS)
 
     def _round_size(self, state: State) -> int:
-        """Episodes for the next round: `growth` times those so far, so rounds grow with the data."""
+        """Episodes for the next round: `growth` times those so far, and at least 1."""
         return max(1, int(self.growth * len(state.data or ())))
 
     def _first_round(self, state: State) -> tuple[Proposal, State]:

@@ -10,18 +10,22 @@ import numpy as np
 from omle_jax.environments.simulation import episode_returns
 from omle_jax.estimation.confidence import search
 from omle_jax.estimation.em import normalised
-from omle_jax.model.mixture import mixed
 from omle_jax.estimation.goals import BestPolicy
 from omle_jax.estimation.space import ModelSpace
-from omle_jax.learners.likelihood_based import LikelihoodLearner, State
+from omle_jax.inference import sharding
+from omle_jax.learners.likelihood_based import LikelihoodLearner, Round, State
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.arrays import replaced, take
 from omle_jax.model.checks import check_number
+from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy, then_uniform
+from omle_jax.model.pomdp import POMDP
 from omle_jax.planning.evaluation import host_value
 
-K = dict(b0=2.0, b1=0.5, nodes=12, eps=0.05, prior=1.0, dof=0.0, tell=1.0, least=6)
 _FAILURE_PROBABILITY = 0.05  # the theorems' δ
+_TIES = 0.005  # values this close to the best, as a share of it, count as equal
+_SMALLEST_ROUND = 6  # a round is at least a full one divided by this
+_LEADERS = 4
 
 
 class OMLE(LikelihoodLearner):
@@ -36,10 +40,15 @@ class OMLE(LikelihoodLearner):
         emission_given: "state", "action" or "move". Left out: "move" if rewards are symbols, else
             "state" if the first observation is seen, else "action".
         family: A model family, in place of `states`, `stationary` and `emission_given`.
-        growth: A round has this many episodes for each one so far, and at least 1. 0 replans after
-            every episode, as the paper does.
+        growth: A round has at most this many episodes for each one so far, and at least 1. 0
+            replans after every episode, as the paper does.
         beta: The confidence set's radius, in nats: a number, a function of the episodes so far, or
-            "theory" for that of Theorems 4 and 7 at c = 1. Left out, 2 + ln(episodes) / 2.
+            "theory" for that of Theorems 4 and 7 at c = 1. Left out, it is 1 + 0.4 ln(episodes),
+            plus 2.5 (√k - 1) if a state has k emission rows, plus 1.6 for each action of the
+            horizon if the tables change with the step.
+        hedge: The policy is planned as if the fitted model, not the optimistic one, were true with
+            this probability. So it backs off within an episode that refutes the optimistic model.
+            0 is the paper's algorithm.
         uniform_tails: Whether to follow the policy for 0, 1, ... steps and then act uniformly, as
             Algorithm 2 does. Left out, true if `window` is above 1.
         mixture: Recommend the uniform mixture of the rounds' policies (Corollaries 5 and 8), not
@@ -49,59 +58,48 @@ class OMLE(LikelihoodLearner):
     beta: float | Callable[[int], float] | Literal["theory"] | None = eqx.field(
         default=None, kw_only=True
     )
+    hedge: float = eqx.field(default=0.2, kw_only=True)
     uniform_tails: bool | None = eqx.field(default=None, kw_only=True)
     mixture: bool = eqx.field(default=False, kw_only=True)
 
     def __check_init__(self) -> None:
+        check_number("hedge", self.hedge, most=1)
         if not (self.beta is None or callable(self.beta) or str(self.beta) == "theory"):
             check_number("beta", self.beta)
 
     def propose(self, state: State) -> tuple[Proposal, State]:
-        """The optimistic policy, with its value, likelihood gap and σ as metrics."""
+        """The optimistic policy, with its model's value, likelihood gap and σ as metrics."""
         if state.data is None:
             return self._first_round(state)
         now = self._refit(state)
-        beta = self._radius(state, now.space) + K["dof"] * sum(
-            np.maximum((c[0] > 0.5).sum(-1) - 1, 0).sum() for c in now.fits.counts.values()
-        )
-        goal = BestPolicy(K["nodes"])
-        found = search(now.space, now.batch, now.fits, goal, beta, list(state.leaders), now.rng)
-        hoped = now.space.seen(found.parameters)
-        best = take(now.fits, 0)
-        sober = (
-            best.parameters
-            if best.counts is None
-            else normalised(
-                now.space, {n: c + K["prior"] / c.shape[-1] for n, c in best.counts.items()}
-            )
-        )
-        planned = self._plan(
-            mixed([hoped, now.space.seen(sober)], [1 - K["eps"], K["eps"]]) if K["eps"] else hoped
-        )
-        value = host_value(hoped, planned.policy)
+        space, beta = now.space, self._radius(state, now.space)
+        goal, leaders = BestPolicy.for_space(space), list(state.leaders)
+        found = search(space, now.batch, now.fits, goal, beta, leaders, now.rng, ties=_TIES)
+        hoped = space.seen(found.parameters)
+        policy = self._plan(self._hedged(hoped, now)).policy
+        value = host_value(hoped, policy)
         metrics = {
             "optimistic_value": max(value, found.value),
             "gap": found.reference - found.score,
-            "sigma": self._sigma(now.space, now.space.model(found.parameters)),
+            "sigma": self._sigma(space, space.model(found.parameters)),
             "beta": beta,
             "log_likelihood": found.reference,
         }
-        policies = [planned.policy]
+
+        policies = [policy]
         if self.window > 1 if self.uniform_tails is None else self.uniform_tails:
             switches = range(state.task.horizon + 2 - self.window)
-            policies = [then_uniform(planned.policy, steps) for steps in switches]
-        rivals = [take(now.fits.parameters, 0), *state.leaders[:1]]
-        doubt = value - min(host_value(now.space.seen(r), planned.policy) for r in rivals)
+            policies = [then_uniform(policy, steps) for steps in switches]
+        rivals = [take(now.fits.parameters, 0), *leaders[:1]]
+        doubt = value - min(host_value(space.seen(rival), policy) for rival in rivals)
         each = max(1, self._trial_size(state, doubt) // len(policies))
-        leaders = found.leaders[:4]
+
+        leaders = found.leaders[:_LEADERS]
         if found.reference > now.fits.log_likelihood[0] + 0.1:
             leaders.insert(2, found.likeliest)
+        played = (*state.played, policy) if self.mixture else ()
         state = replaced(
-            state,
-            rounds=state.rounds + 1,
-            fits=now.fits,
-            leaders=tuple(leaders),
-            played=(*state.played, planned.policy) if self.mixture else (),
+            state, rounds=state.rounds + 1, fits=now.fits, leaders=tuple(leaders), played=played
         )
         return Proposal(policies, [each] * len(policies), metrics), state
 
@@ -109,6 +107,15 @@ class OMLE(LikelihoodLearner):
         """The best-fitting model, with its plan or the mixture of the rounds' policies."""
         best = super().recommend(state)
         return Recommendation(Policy.mixture(state.played), best.model) if state.played else best
+
+    def _hedged(self, hoped: POMDP, now: Round) -> POMDP:
+        if not self.hedge:
+            return hoped
+        sober, _, _, counts = take(now.fits, 0)
+        if counts is not None:
+            # One count spread over each row, so that the fallback rules nothing out.
+            sober = normalised(now.space, {n: c + 1 / c.shape[-1] for n, c in counts.items()})
+        return mixed([hoped, now.space.seen(sober)], [1 - self.hedge, self.hedge])
 
     def _trial_size(self, state: State, doubt: float) -> int:
         """A full round, or fewer episodes if they would show that the optimism is misplaced.
@@ -119,12 +126,13 @@ class OMLE(LikelihoodLearner):
         most = self._round_size(state)
         returns = episode_returns(state.task, state.data[-max(10, 2 * most) :])
         spread = returns.std() + 0.05 * np.abs(returns).mean()
-        enough = (spread / doubt) ** 2 * K["tell"] if doubt > 1e-6 else most
-        return int(np.clip(enough, max(1, most // K["least"]), most))
+        enough = (spread / doubt) ** 2 if doubt > 1e-6 else most
+        size = int(np.clip(enough, max(1, most // _SMALLEST_ROUND), most))
+        return sharding.largest(state.task.mesh, size)[0]
 
     def _radius(self, state: State, space: ModelSpace) -> float:
         if self.beta is None:
-            return K["b0"] + K["b1"] * math.log(state.episodes)
+            return default_radius(state.episodes, space)
         if callable(self.beta):
             return check_number(f"beta({state.episodes})", self.beta(state.episodes))
         if not isinstance(self.beta, str):
@@ -134,3 +142,18 @@ class OMLE(LikelihoodLearner):
         inside, outside = (k, k) if self.window == 1 else (1, k * h)
         size = h * (s * s * a + s * o)
         return size * math.log(s * a * o * h * inside) + math.log(outside / _FAILURE_PROBABILITY)
+
+
+def default_radius(episodes: int, space: ModelSpace) -> float:
+    """A radius of a few nats, widened by how far the best fit can outrun the truth.
+
+    Every separate emission table is one more place where hidden states can fit noise. A model that
+    needs those states for something real gives up that gain, and must still be in the set.
+    """
+    model, radius = space.template, 1 + 0.4 * math.log(episodes)
+    if not space.tabular:
+        return radius
+    actions = len(model.spaces.actions)
+    rows = {"state": 1, "action": actions, "move": actions * model.states}[model.emission_given]
+    steps = 0 if model.stationary else model.horizon or 0
+    return radius + 2.5 * (math.sqrt(rows) - 1) + 1.6 * steps

@@ -1,13 +1,15 @@
 """Helpers for code that runs both on the host and under a JAX transformation."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Module = TypeVar("Module")
+# What crosses between host and device: NumPy's on one side of a `jit`, and JAX's on the other.
+AnyArray: TypeAlias = Any
 
 # GPUs and TPUs multiply float32 matrices in TF32 or bfloat16 unless asked not to.
 EXACT = jax.lax.Precision.HIGHEST

@@ -190,7 +190,9 @@ class Episodes(Summarised, eqx.Module):
         counted = isinstance(self.steps, np.ndarray) and len(self)
         return {
             "episodes": len(self),
-            "actions each": f"{self.steps.min()} to {self.steps.max()}" if counted else None,
+            "actions each": " to ".join(map(str, sorted({self.steps.min(), self.steps.max()})))
+            if counted
+            else None,
             "terminated": int(self.terminated.sum()) if counted and self.spaces.ends else None,
             "actions": show(self.spaces.actions),
             "observations": show(self.spaces.observations),

@@ -10,8 +10,9 @@ import numpy as np
 from jaxtyping import Array
 
 from omle_jax.model.arrays import namespace, replaced
-from omle_jax.model.checks import check_count, check_horizon, check_key, check_memory
+from omle_jax.model.checks import check_count, check_horizon, check_memory
 from omle_jax.model.display import Summarised
+from omle_jax.model.keys import generator
 from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given, check_model
 from omle_jax.model.spaces import Spaces, as_labels
 
@@ -84,7 +85,7 @@ class SoftmaxFamily(Summarised, eqx.Module):
         model = blank_model(spaces, states, emission_given, False, None if stationary else horizon)
         if not stationary and horizon is None:
             raise ValueError("stationary=False needs a horizon")
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(check_key(key))))
+        rng = generator(key)
         draws = {name: rng.exponential(size=t.shape) for name, t in rows_of(model).items()}
         model = refilled(model, all_free(model), draws)
         return cls(replaced(model, horizon=horizon and check_horizon(horizon)), forbidden=forbidden)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from omle_jax.model.arrays import float_type, namespace, replaced
-from omle_jax.model.checks import check_horizon, check_key
+from omle_jax.model.checks import check_horizon
 from omle_jax.model.display import Summarised
+from omle_jax.model.keys import generator
 from omle_jax.model.spaces import Spaces, match, nearest_reward, show
 
 
@@ -210,5 +210,4 @@ def _draw(probs: Any, key: Any, salt: int) -> int:
         return int(probs.argmax())
     if key is None:
         raise ValueError("this policy is stochastic here; pass key=")
-    entropy = [*np.asarray(jax.random.key_data(check_key(key))).tolist(), salt]
-    return int(np.random.default_rng(entropy).choice(len(probs), p=probs / probs.sum()))
+    return int(generator(key, salt).choice(len(probs), p=probs / probs.sum()))

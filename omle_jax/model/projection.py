@@ -1,6 +1,6 @@
-"""Moves a model into the set of α-revealing models. The set is not convex, so results are checked."""
+"""Moves a model into the α-revealing set. That set is not convex, so results are checked."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.model.anchors import anchor
-from omle_jax.model.arrays import EXACT, is_traced, replaced
+from omle_jax.model.arrays import is_traced, replaced
 from omle_jax.model.family import Rows, SoftmaxFamily, all_free, at_model, refilled, rows_of
 from omle_jax.model.pomdp import POMDP, check_model, step_tables
 from omle_jax.model.revealing import check_alpha, grams, revealing
 
-Projected = TypeVar("Projected", POMDP, SoftmaxFamily)
+Projected = TypeVar("Projected", bound=Any)  # a POMDP or a SoftmaxFamily
 
 # What counts as α in float32, so that a float64 check of the result agrees.
 _ROUNDING = 2e-6
@@ -40,8 +40,12 @@ def project(model: Projected, alpha: float, window: int = 1) -> Projected:
         for aim in (alpha * (1 + 1e-5), alpha):
             found = nearest_revealing(model(), model.free, aim, window)
             if found is not None and revealing(at_model(model, found)(), window) >= alpha:
-                return at_model(model, found)
+                return cast(Projected, at_model(model, found))
         raise none_found(alpha, window)
+    return _projected_model(model, alpha, window)
+
+
+def _projected_model(model: POMDP, alpha: float, window: int) -> Any:
     check_model(model)
     check_alpha(alpha, window, model)
     free = all_free(model)
@@ -97,18 +101,15 @@ def _mixed(model: POMDP, other: POMDP, weight: float) -> POMDP:
 
 
 def _climbed(model: POMDP, free: Rows, alpha: float, window: int) -> Rows:
+    def climb(rows: Rows) -> Rows:
+        return _climb(replaced(model, **rows), free, alpha, window)
+
+    if model.hidden_reward is None:
+        return eqx.filter_jit(_climb)(model, free, np.asarray(alpha, model.initial.dtype), window)
     # Hidden rewards stay out of the trace, because their values decide the symbols.
-    paid = None if model.hidden_reward is None else np.asarray(model.hidden_reward)
-    if paid is None:
-        return _climb(model, free, jnp.asarray(alpha), window)
-    return jax.jit(
-        lambda rows: _climb.__wrapped__(
-            replaced(model, hidden_reward=paid, **rows), free, alpha, window
-        )
-    )(rows_of(model))
+    return jax.jit(climb)(rows_of(model))
 
 
-@eqx.filter_jit
 def _climb(model: POMDP, free: Rows, alpha: Any, window: int) -> Rows:
     counts = {name: jnp.ones_like(table) for name, table in rows_of(model).items()}
     return rows_of(lifted(model, free, counts, alpha, window, steps=200, overshoot=1.003)[0])
@@ -140,7 +141,7 @@ def lifted(
         return grams(replaced(model, **rows), window)
 
     def spectrum(rows: Rows) -> tuple[Array, Array]:
-        squares, vectors = jnp.linalg.eigh(gram(rows), symmetrize_input=False)
+        squares, vectors = _eigh(gram(rows))
         return jnp.sqrt(jnp.maximum(squares, 1e-8)), vectors
 
     def short(state: tuple) -> Array:
@@ -149,9 +150,8 @@ def lifted(
     def lift(state: tuple) -> tuple:
         done, rows, sigmas, vectors = state
         deficit = jnp.maximum(alpha * overshoot + 1e-3 - sigmas, 0)
-        pull = jnp.einsum(
-            "hsi,hi,hti->hst", vectors, deficit / (2 * sigmas), vectors, precision=EXACT
-        )
+        scaled = vectors * (deficit / (2 * sigmas))[:, None]
+        pull = (scaled[:, :, None] * vectors[:, None]).sum(-1)
         (slopes,) = jax.vjp(gram, rows)[1](pull)
         directions, gain = {}, 0.0
         for name, slope in slopes.items():
@@ -176,3 +176,15 @@ def lifted(
     rows = {name: getattr(model, name) for name in names}
     _, rows, sigmas, _ = jax.lax.while_loop(short, lift, (0, rows, *spectrum(rows)))
     return replaced(model, **rows), sigmas.min()
+
+
+def _eigh(grams: Float[Array, "steps S S"]) -> tuple[Array, Array]:
+    """Eigenvalues and vectors. For two states one rotation is far quicker than a library call."""
+    if grams.shape[-1] != 2:
+        return jnp.linalg.eigh(grams, symmetrize_input=False)
+    first, off, second = grams[:, 0, 0], grams[:, 0, 1], grams[:, 1, 1]
+    middle, radius = (first + second) / 2, jnp.hypot((first - second) / 2, off)
+    angle = jnp.arctan2(2 * off, first - second) / 2
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    vectors = jnp.stack([jnp.stack([-sin, cos], -1), jnp.stack([cos, sin], -1)], -1)
+    return jnp.stack([middle - radius, middle + radius], -1), vectors

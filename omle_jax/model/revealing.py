@@ -11,6 +11,7 @@ from omle_jax.model.spaces import as_reward_values
 from omle_jax.model.symbols import emitting, stacked, step_emission
 
 MAX_WINDOW = 64
+_FEW_STATES = 8  # up to here, a batch of tiny matrix products costs more than it saves
 
 
 def revealing(model: POMDP, window: int = 1) -> Any:
@@ -49,6 +50,8 @@ def grams(model: POMDP, window: int) -> Any:
         return table if len(table) == 1 else table[offset : offset + count]
 
     def overlap(table: Any) -> Any:
+        if model.states <= _FEW_STATES:
+            return (table[..., :, None, :] * table[..., None, :, :]).sum(-1)
         return contract("...sy,...ty->...st", table, table)
 
     def carried(moves: Any, inner: Any) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.model.arrays import at_step, contract
+from omle_jax.model.arrays import AnyArray, at_step, contract
 from omle_jax.model.dynamics import Dynamics, dynamics
 from omle_jax.model.policy import Policy, check_policy, in_spaces
 from omle_jax.model.pomdp import POMDP, Reward, check_model, with_task
@@ -40,10 +40,10 @@ def evaluate(
 class Controller(NamedTuple):
     """A policy's arrays, indexed as one model's `Dynamics` are."""
 
-    weights: Float[Array, " K"]
-    opening: Int[Array, "K first"]
-    action_probs: Float[Array, "horizon N A"]
-    successor: Int[Array, "horizon-1 N #A seen"]
+    weights: Float[AnyArray, " K"]
+    opening: Int[AnyArray, "K first"]
+    action_probs: Float[AnyArray, "horizon N A"]
+    successor: Int[AnyArray, "horizon-1 N #A seen"]
 
 
 def controller(policy: Policy, model: POMDP) -> Controller:

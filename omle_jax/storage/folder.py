@@ -11,11 +11,11 @@ import numpy as np
 from jax import process_index
 from jax.sharding import Mesh
 
+from omle_jax.formats.atomic import replacing
 from omle_jax.inference.sharding import gathered, spans_processes
 from omle_jax.learners.driver import Progress
 from omle_jax.learners.run import History, Run
 from omle_jax.storage.archive import MODEL_FILE, RUN_FILE, read_archive, write_archive
-from omle_jax.storage.atomic import replacing
 from omle_jax.storage.settings import Settings, differences
 from omle_jax.storage.states import decode_state, encode_state
 from omle_jax.storage.strict import strict_json

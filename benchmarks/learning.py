@@ -1,0 +1,162 @@
+"""Run every applicable learner on every problem, and report regret.
+
+    python benchmarks/learning.py --models FOLDER   # FOLDER holds the public .POMDP files
+    python benchmarks/learning.py --quick
+
+Each run is appended to OUT/learning.jsonl when it ends, and runs found there are not repeated, so
+the same command resumes. The table goes to OUT/learning.md and the curves to OUT/regret.png.
+"""
+
+import argparse
+import itertools
+import time
+from pathlib import Path
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import records
+import suite
+
+import omle_jax as om
+from omle_jax.learners.run import History
+from omle_jax.model.symbols import as_learner_sees
+
+FIRST_SEED = 1000  # the defaults were tuned on seeds below 100
+
+
+def measure(case, learner, seed):
+    problem_key, key = jax.random.split(jax.random.key(seed))
+    model = case.build(problem_key)
+    began = time.perf_counter()
+    run = om.learn(
+        model, case.learner(learner, model), episodes=case.episodes, key=key, progress=False
+    )
+    seconds = time.perf_counter() - began
+    history, optimum = run.history, run.history[-1]["optimal_value"]
+    kept = np.unique(np.linspace(0, len(history) - 1, 30).astype(int))
+    record = {
+        "episodes": history["episodes"][kept].tolist(),
+        "regret": history["regret"][kept].round(2).tolist(),
+        "regret_high": round(history[-1]["regret_high"], 2),
+        "optimum": optimum,
+        "value": run.value,
+        "uniform": float(om.evaluate(model, om.Policy.uniform(model.spaces, model.horizon))),
+        "rounds": len(history),
+        "seconds": round(seconds, 2),
+        "machine": records.machine(),
+    }
+    if "optimistic_value" in history.columns:
+        values = history["optimistic_value"]
+        record["optimism"] = float(np.mean(values[~np.isnan(values)] >= optimum - case.slack))
+    if learner == "omle":
+        truth = np.cumsum(np.asarray(om.log_likelihood(as_learner_sees(model), run.data), float))
+        gaps = history["log_likelihood"][1:] - truth[history["episodes"][:-1] - 1]
+        record["truth_in_set"] = float(np.mean(gaps <= history["beta"][1:]))
+    return record
+
+
+def summary(results):
+    rows = []
+    for (problem, learner), group in results.items():
+
+        def column(name, group=group):
+            return np.array([record[name] for record in group if name in record])
+
+        shortfall = np.maximum(column("optimum") - column("value"), 0)
+        regret, high = (
+            np.median([record["regret"][-1] for record in group]),
+            np.median(column("regret_high")),
+        )
+        rates = [
+            f"{column(n).mean():.0%}" if len(column(n)) else ""
+            for n in ("optimism", "truth_in_set")
+        ]
+        rows.append(
+            [
+                problem,
+                learner,
+                len(group),
+                f"{regret:,.0f}" + (f" to {high:,.0f}" if high > 1.01 * regret + 1 else ""),
+                f"{np.median(shortfall):.2f}",
+                int((shortfall <= 0.05 * (column("optimum") - column("uniform"))).sum()),
+                *rates,
+                f"{np.median(column('seconds')):.1f}",
+            ]
+        )
+    header = "Problem|Learner|Seeds|Regret|Shortfall|Solved|Optimism|Truth in set|Seconds"
+    return records.table(header.split("|"), rows)
+
+
+def curves(results, path):
+    problems = list(dict.fromkeys(problem for problem, _ in results))
+    columns = min(4, len(problems))
+    lines = -(-len(problems) // columns)
+    figure, axes = plt.subplots(
+        lines, columns, figsize=(4.5 * columns, 3.4 * lines), layout="constrained"
+    )
+    for ax, problem in itertools.zip_longest(np.ravel(axes), problems):
+        if problem is None:
+            ax.set_visible(False)
+            continue
+        histories = {
+            learner: [
+                History(
+                    {"episodes": n, "regret": r, "regret_high": r}
+                    for n, r in zip(record["episodes"], record["regret"], strict=True)
+                )
+                for record in group
+            ]
+            for (name, learner), group in results.items()
+            if name == problem
+        }
+        om.plots.regret(histories, ax=ax).set(title=problem, ylabel="regret")
+    figure.savefig(path, dpi=80)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--models", type=Path, help="folder of public .POMDP files")
+    parser.add_argument("--problems", nargs="+", help="only these")
+    parser.add_argument("--learners", nargs="+", help="only these")
+    parser.add_argument("--seeds", type=int, default=10, help="0 only redraws the report")
+    parser.add_argument("--quick", action="store_true", help="two seeds of one small problem")
+    parser.add_argument("--out", type=Path)
+    options = parser.parse_args()
+    cases = suite.quick_cases() if options.quick else suite.cases(options.models)
+    if unknown := set(options.problems or ()) - set(cases):
+        parser.error(f"no problem {unknown.pop()!r}; there are {', '.join(cases)}")
+    out = options.out or records.RESULTS / ("quick" if options.quick else "")
+    raw = out / "learning.jsonl"
+
+    done = {(r["problem"], r["learner"], r["seed"]) for r in records.read(raw)}
+    seeds = range(FIRST_SEED, FIRST_SEED + (2 if options.quick else options.seeds))
+    for problem in options.problems or cases:
+        for learner, seed in itertools.product(cases[problem].learners, seeds):
+            if (problem, learner, seed) not in done and learner in (options.learners or [learner]):
+                record = measure(cases[problem], learner, seed)
+                records.append(
+                    raw, {"problem": problem, "learner": learner, "seed": seed, **record}
+                )
+                print(f"{problem} {learner} {seed}: regret {record['regret'][-1]:,.0f}", flush=True)
+        jax.clear_caches()
+
+    order = {
+        name: place
+        for place, name in enumerate([*cases, *suite.PUBLIC, *suite.LIKELIHOOD_LEARNERS])
+    }
+    results = {}
+    for record in sorted(
+        records.read(raw), key=lambda r: [order.get(r[k], 99) for k in ("problem", "learner")]
+    ):
+        results.setdefault((record["problem"], record["learner"]), []).append(record)
+    if results:
+        (out / "learning.md").write_text(summary(results) + "\n")
+        curves(results, out / "regret.png")
+        print(summary(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,211 @@
+"""Likelihood and gradient beside dynamax, hmmlearn and a plain scan, on JAX's default device.
+
+    python benchmarks/speed.py [peers] [actions] [long] [repeats] [growth] [huge]
+
+Ours is `jax.jit(jax.value_and_grad(...))` of the public `log_likelihood`, with the episodes as an
+argument. Answers are checked against the peers', and against float64 on the CPU.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import peers
+import records
+from timing import timed
+
+import omle_jax as om
+
+KEY = jax.random.key(0)
+# States, actions (when there are several), observations, observations an episode, episodes.
+SHAPES = [(4, 3, 6, 10, 16384), (16, 4, 20, 50, 4096), (64, 4, 64, 50, 2048)]
+ours = jax.jit(jax.value_and_grad(lambda model, data: om.log_likelihood(model, data).sum()))
+
+
+def problem(states, actions, observations, length, episodes, distinct=True):
+    rng = np.random.default_rng(0)
+    rows = [(states,), (actions, states, states), (states, observations)]
+    model = om.POMDP(*(rng.dirichlet(np.ones(shape[-1]), shape[:-1]) for shape in rows))
+    seen = rng.integers(observations, size=(episodes + 50 * (episodes > 1), length), dtype=np.int8)
+    if distinct and episodes > 1:
+        seen = rng.permutation(np.unique(seen, axis=0))
+    taken = rng.integers(actions, size=(episodes, length - 1), dtype=np.int8)
+    return model, om.Episodes.from_sequences(seen[:episodes], taken)
+
+
+def in_float64(model, data):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        wide = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model)
+        return float(om.log_likelihood(wide, jax.device_get(data)).sum())
+
+
+def compare(shape, rivals, rate):
+    """A row of the table, and our speed-up over each rival, having checked that all agree."""
+    model, data = problem(*shape)
+    on_device = jax.device_put(data)
+    (total, slopes), first, ours_seconds = timed(ours, model, on_device)
+    error = abs(float(total) / in_float64(model, data) - 1)
+    times = {}
+    for name, makers in rivals.items():
+        for maker in makers:
+            run, tables = maker(model)
+            arrays = data if tables is None else on_device
+            result, _, seconds = timed(run, tables, arrays.observations, arrays.actions)
+            np.testing.assert_allclose(total, result[0], rtol=1e-4)
+            np.testing.assert_allclose(
+                slopes.transition * model.transition, result[1], rtol=1e-2, atol=1e-2
+            )
+            times[name] = min(seconds, times.get(name, np.inf))
+    share = 6 * shape[0] ** 2 * (shape[3] - 1) * shape[4] / ours_seconds / rate
+    versus = [f"{1e3 * seconds:.1f} ({seconds / ours_seconds:.1f}×)" for seconds in times.values()]
+    row = [
+        ", ".join(map(str, shape)),
+        f"{1e3 * ours_seconds:.2f}",
+        *versus,
+        f"{share:.0%}",
+        f"{first:.1f}",
+        f"{error:.0e}",
+    ]
+    return row, next(iter(times.values())) / ours_seconds
+
+
+def race(shapes, rivals):
+    square = jnp.ones((2048, 2048))
+    product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
+    rate = 2 * 2048**3 / timed(product, square)[2]
+    rows, ratios = zip(*(compare(shape, rivals, rate) for shape in shapes), strict=True)
+    header = [
+        "S, A, O, length, episodes",
+        "Ours, ms",
+        *rivals,
+        "Share of product rate",
+        "First call, s",
+        "Error",
+    ]
+    print(records.table(header, rows))
+    mean = np.exp(np.mean(np.log(ratios)))
+    print(f"\nGeometric mean: {mean:.1f}×. Matrix products: {rate / 1e9:.0f} GFLOP/s.\n")
+
+
+def against_peers():
+    rivals = {
+        "dynamax": [peers.dynamax_gradient, peers.dynamax_e_step],
+        "hmmlearn": [peers.hmmlearn_e_step],
+    }
+    race([(states, 1, *rest) for states, _, *rest in SHAPES], rivals)
+
+
+def with_actions():
+    race(SHAPES, {"plain scan": [peers.plain_scan]})
+    one, many = (timed(ours, *jax.device_put(problem(64, a, 64, 50, 2048)))[2] for a in (1, 16))
+    print(f"64 states: 16 actions {1e3 * many:.1f} ms, 1 action {1e3 * one:.1f} ms\n")
+
+
+def long_episode():
+    race([(8, 1, 8, 1_000_000, 1)], {"hmmlearn": [peers.hmmlearn_e_step]})
+
+
+def iteration_seconds(model, data, iterations):
+    """The cost of one EM iteration from one start, with preparation and compilation taken out."""
+
+    def seconds(count):
+        return timed(
+            lambda: om.fit(data, start=model, iterations=count, tolerance=0, key=KEY), seconds=0
+        )[2]
+
+    return (seconds(1 + iterations) - seconds(1)) / iterations
+
+
+def repeats():
+    model, data = problem(4, 1, 4, 7, 1_000_000, distinct=False)
+    distinct = om.Episodes.from_sequences(np.unique(data.observations, axis=0))
+    many, few = (1e3 * iteration_seconds(model, part, 300) for part in (data, distinct))
+    print(f"An iteration on a million: {many:.2f} ms; {len(distinct):,} distinct: {few:.2f} ms\n")
+
+
+def growth():
+    import tracemalloc
+
+    from omle_jax.estimation.em import expectation_maximisation
+    from omle_jax.estimation.evidence import distinct_episodes
+    from omle_jax.estimation.space import around
+    from omle_jax.inference.batch import make_batch
+
+    def jitted(function, *arguments):
+        sizes = function.lower(*arguments).compile().memory_analysis()
+        return timed(function, *arguments)[
+            2
+        ], sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
+
+    def costs(length, episodes):
+        model, data = problem(16, 4, 20, length, episodes)
+        space = around(model, data.spaces)
+        step = jax.jit(lambda *arguments: expectation_maximisation(space, *arguments, jnp.array(2)))
+        stack = jax.tree.map(lambda table: table[None], space.origin)
+        found = [
+            jitted(ours, model, jax.device_put(data)),
+            jitted(step, stack, make_batch(*distinct_episodes(space, data))),
+        ]
+        settings = {
+            "horizon": length,
+            "reward": np.arange(20),
+            "beliefs": 16,
+            "seconds": None,
+            "tolerance": 0,
+        }
+        seconds = timed(lambda: om.plan(model, **settings), seconds=0)[2]
+        tracemalloc.start()
+        om.plan(model, **settings)
+        found.append((seconds, tracemalloc.get_traced_memory()[1]))
+        tracemalloc.stop()
+        return np.array(found)
+
+    base, rows = costs(50, 4096), []
+    for name, sizes in {"episodes": (50, 40960), "horizon": (500, 4096)}.items():
+        cells = [f"{time:.1f}× time, {memory:.1f}× memory" for time, memory in costs(*sizes) / base]
+        rows.append([f"Ten times the {name}", *cells[:2], cells[2] if name == "horizon" else ""])
+    print(records.table(["", "Likelihood", "Fit iteration", "Plan, 16 beliefs"], rows) + "\n")
+
+
+def huge():
+    """In a process of its own, so that the peak is this fit's."""
+    subprocess.run([sys.executable, __file__, "huge-alone"], check=True)
+
+
+def huge_alone():
+    model, data = problem(16, 4, 20, 100, 1_000_000, distinct=False)
+    began = time.perf_counter()
+    om.fit(data, start=model, iterations=1, key=KEY)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(f"Fit to 100 million steps: {time.perf_counter() - began:.0f} s, peak {peak:.2f} GB\n")
+
+
+PARTS = {
+    "peers": against_peers,
+    "actions": with_actions,
+    "long": long_episode,
+    "repeats": repeats,
+    "growth": growth,
+    "huge": huge,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help="left out, all of them")
+    chosen = parser.parse_args().parts or list(PARTS)
+    if chosen == ["huge-alone"]:
+        sys.exit(huge_alone())
+    if unknown := set(chosen) - set(PARTS):
+        parser.error(f"no part {unknown.pop()!r}")
+    print(f"Device: {records.machine()}\n")
+    # Peers multiply at full float32 precision too, as ours always does.
+    with jax.default_matmul_precision("highest"):
+        for part in chosen:
+            PARTS[part]()

@@ -1,0 +1,184 @@
+"""OOM-UCB (Jin et al., Algorithm 1), reconstructed from the constraints in their Appendix C."""
+
+import math
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from omle_jax.estimation import starts
+from omle_jax.estimation.confidence import annealed, verified
+from omle_jax.estimation.goals import BestPolicy
+from omle_jax.estimation.moments import Moments, moment_score, no_moments
+from omle_jax.estimation.penalty import penalised_ascent
+from omle_jax.estimation.space import ModelSpace, Parameters, constrained, model_space, valued
+from omle_jax.inference.encoding import encode
+from omle_jax.learners.protocol import Proposal, Recommendation
+from omle_jax.model.arrays import float_type, replaced, take
+from omle_jax.model.checks import check_count, check_number
+from omle_jax.model.episodes import Episodes
+from omle_jax.model.keys import seed_of
+from omle_jax.model.policy import Policy
+from omle_jax.model.revealing import revealing
+from omle_jax.model.task import Task
+from omle_jax.planning.solver import sized_plan
+
+_STARTS, _STAGES, _STEPS = 8, 16, 8
+
+
+class MomentState(eqx.Module):
+    """The counts so far, the last search's leaders, and each round's policy and length."""
+
+    task: Task
+    seed: np.ndarray
+    moments: Moments
+    leaders: tuple[Parameters, ...] = ()
+    played: tuple[Policy, ...] = ()
+    lengths: tuple[int, ...] = ()
+
+
+class OOMUCB(eqx.Module):
+    """Optimism over the models whose observable operators agree with counts of three observations.
+
+    Each of the paper's rounds probes every step with every pair of actions, so it costs
+    `(horizon - 1) A² + A` episodes. It needs the papers' model: emissions by state, a first
+    observation, reward by observation, and every step revealing. It recommends the mixture of its
+    rounds' policies, and the last optimistic model.
+
+    Args:
+        states: The number of hidden states; at most the number of observations.
+        alpha: The least revealing strength σ that a model may have; above 0.
+        stationary: False gives every step its own tables.
+        constant: The c in the radii β_k = c √(k log(KAOH)) and γ_k = √S β_k / α.
+        growth: One search serves this many of the paper's rounds for each so far, and at least 1.
+    """
+
+    states: int
+    alpha: float
+    stationary: bool = True
+    constant: float = eqx.field(default=0.15, kw_only=True)
+    growth: float = eqx.field(default=0.1, kw_only=True)
+
+    def __check_init__(self) -> None:
+        check_count("states", self.states)
+        check_number("growth", self.growth)
+        for name in ("alpha", "constant"):
+            if check_number(name, getattr(self, name)) == 0:
+                raise ValueError(f"OOM-UCB's radii need {name} above 0; OMLE can do without")
+
+    def init(self, task: Task, *, key: jax.Array) -> MomentState:
+        """The state before any episode."""
+        if task.spaces.rewards is not None or task.spaces.ends or not task.first_seen:
+            raise ValueError(
+                "OOM-UCB needs reward by observation, a first observation and episodes of full "
+                "length; use OMLE for this task"
+            )
+        if self.states > len(task.spaces.observations):
+            raise ValueError(
+                "OOM-UCB needs at most as many states as observations; "
+                f"for {self.states} states use OMLE with window=2 or more"
+            )
+        self._space(task)
+        return MomentState(task, seed_of(key), no_moments(task))
+
+    def propose(self, state: MomentState) -> tuple[Proposal, MomentState]:
+        """The optimistic policy's probes. `residual` is at most 1 for a model inside the set."""
+        space, rng = (
+            self._space(state.task),
+            np.random.default_rng([*state.seed, len(state.played)]),
+        )
+        points = [starts.softened(space, leader, 0.01) for leader in state.leaders]
+        points += [starts.fresh(space, rng) for _ in range(_STARTS - len(points))]
+        zero, one = np.zeros((), float_type()), np.ones((), float_type())
+        trail = jax.device_get(
+            penalised_ascent(
+                space, starts.stack(points), moment_score, self.evidence(state),
+                BestPolicy.for_space(space), zero, one, annealed(rng, _STAGES, _STARTS),
+                np.asarray(_STEPS), np.asarray(rng.integers(2**31), np.uint32),
+            )
+        )  # fmt: skip
+        # If no model was found inside the set, the one that came closest stands in.
+        closest = np.nan_to_num(
+            np.where(trail.allowed, trail.score, trail.score - 1e6), nan=-np.inf
+        )
+        index = np.unravel_index(closest.argmax(), closest.shape)
+        found = verified(trail, take(trail.parameters, index), 0.0, 1.0)
+        score = found.score if np.isfinite(found.value) else float(trail.score[index])
+        model = space.model(found.parameters)
+        planned = sized_plan(model, 32)
+        probes = [_probing(planned.policy, *probe) for probe in _probes(state.task)]
+        length = max(1, int(self.growth * sum(state.lengths)))
+        metrics = {
+            "optimistic_value": planned.value,
+            "residual": math.sqrt(-score),
+            "sigma": revealing(model),
+        }
+        state = replaced(
+            state,
+            leaders=(found.parameters, *found.leaders[1:4]),
+            played=(*state.played, planned.policy),
+            lengths=(*state.lengths, length),
+        )
+        return Proposal(probes, [length] * len(probes), metrics), state
+
+    def observe(self, state: MomentState, episodes: Episodes) -> MomentState:
+        """The state with a round's counts added. The episodes come in the order proposed."""
+        if (episodes.steps != state.task.horizon).any():
+            raise ValueError("OOM-UCB needs episodes of full length, and one ended early; use OMLE")
+        coded = encode(episodes, self._space(state.task).template)
+        seen = np.column_stack([coded.first, coded.symbols]).astype(int)
+        probes = np.repeat(_probes(state.task), state.lengths[-1], axis=0)[: len(episodes)]
+        first, pairs, triples = (np.array(counts) for counts in state.moments[:3])
+        np.add.at(first, seen[:, 0], 1)
+        (step, earlier, action), rows = probes.T, np.arange(len(probes))
+        # Before the first step there is no observation; the first one stands in as a dummy.
+        before = np.where(step > 0, seen[rows, step - 1], 0)
+        np.add.at(pairs, (step, action, earlier, seen[rows, step], before), 1)
+        np.add.at(
+            triples, (step, action, earlier, seen[rows, step], seen[rows, step + 1], before), 1
+        )
+        return replaced(
+            state, moments=state.moments._replace(first=first, pairs=pairs, triples=triples)
+        )
+
+    def recommend(self, state: MomentState) -> Recommendation:
+        """One of the paper's rounds' policies, drawn uniformly at the start of each episode."""
+        if not state.played:
+            return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
+        shares = np.array(state.lengths, float_type()) / sum(state.lengths)
+        policy = replaced(Policy.mixture(state.played), weights=shares)
+        return Recommendation(policy, self._space(state.task).public(state.leaders[0]))
+
+    def evidence(self, state: MomentState) -> Moments:
+        """The counts with their radii: the confidence set that the next search is held to."""
+        task, rounds = state.task, max(sum(state.lengths), 1)
+        total = max((task.episodes or 0) // len(_probes(task)), rounds)
+        sizes = len(task.spaces.actions) * len(task.spaces.observations) * (task.horizon + 1)
+        beta = self.constant * math.sqrt(rounds * math.log(total * sizes))
+        radii = np.array([beta, math.sqrt(self.states) * beta / self.alpha], float_type())
+        return state.moments._replace(
+            radii=radii, rounds=np.asarray(sum(state.lengths), float_type())
+        )
+
+    def _space(self, task: Task) -> ModelSpace:
+        space = model_space(
+            task.spaces, True, task.horizon,
+            states=self.states, stationary=self.stationary, emission_given="state", family=None,
+        )  # fmt: skip
+        return constrained(valued(space, task.horizon, task.discount, task.reward), self.alpha, 1)
+
+
+def _probes(task: Task) -> list[tuple[int, int, int]]:
+    """Every (step, earlier action, action). At the first step there is no earlier action."""
+    actions = range(len(task.spaces.actions))
+    steps = range(task.horizon)
+    return [(h, earlier, a) for h in steps for earlier in (actions if h else [0]) for a in actions]
+
+
+def _probing(policy: Policy, step: int, earlier: int, action: int) -> Policy:
+    """The policy, except that it takes `earlier` just before `step` and `action` at it."""
+    probs, choices = np.array(policy.action_probs), np.eye(policy.action_probs.shape[-1])
+    probs[step] = choices[action]
+    if step:
+        probs[step - 1] = choices[earlier]
+    return replaced(policy, action_probs=probs)

@@ -1,0 +1,48 @@
+"""Run by test_sharding.py in processes of its own: `on_a_mesh.py [PORT PROCESS]`."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+
+import omle_jax as om
+
+together = len(sys.argv) > 1
+jax.config.update("jax_num_cpu_devices", 2 if together else 4)
+if together:
+    address = f"127.0.0.1:{sys.argv[1]}"
+    jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
+
+key = jax.random.key(0)
+lock = om.problems.revealing_lock(2, actions=2, key=key)
+river = om.problems.river_swim(horizon=6)
+data = om.simulate(river, None, episodes=101, key=key)
+share = data if not together else data[:37] if jax.process_index() == 0 else data[37:]
+mesh = jax.make_mesh((2, 2), ("episodes", "restarts"))
+
+
+def fitted(data, mesh):
+    result = om.fit(data, start=om.project(river, 0.3), iterations=5, key=key, mesh=mesh)
+    searched = om.fit(data, states=2, restarts=5, key=key, mesh=mesh)
+    return [
+        result.log_likelihood,
+        searched.log_likelihood,
+        *np.ravel(result.model.transition).tolist(),
+    ]
+
+
+run = om.learn(
+    lock, om.OMLE(states=2, stationary=False, growth=0.5), episodes=30, key=key, mesh=mesh
+)
+pooled = run.history[-1]["log_likelihood"]
+print(
+    json.dumps(
+        {
+            "sharded": fitted(share, mesh),
+            "alone": fitted(data, None),
+            "value": run.value,
+            "pooled": pooled,
+        }
+    )
+)
