@@ -8,6 +8,7 @@ the same command resumes. The table goes to OUT/learning.md and the curves to OU
 """
 
 import argparse
+import dataclasses
 import itertools
 import time
 from pathlib import Path
@@ -19,19 +20,33 @@ import records
 import suite
 
 import omle_jax as om
+from omle_jax.estimation.moments import squared_residuals
 from omle_jax.learners.run import History
 from omle_jax.model.symbols import as_learner_sees
 
 FIRST_SEED = 1000  # the defaults were tuned on seeds below 100
 
 
+class Watched:
+    """OOM-UCB, with the true model's largest residual added to each round's metrics."""
+
+    def __init__(self, learner, model):
+        self.learner, self.model = learner, model
+        self.init, self.observe, self.recommend = learner.init, learner.observe, learner.recommend
+
+    def propose(self, state):
+        residual = jax.jit(squared_residuals)(self.model, self.learner.evidence(state)).max() ** 0.5
+        proposal, state = self.learner.propose(state)
+        return dataclasses.replace(proposal, metrics={**proposal.metrics, "truth": residual}), state
+
+
 def measure(case, learner, seed):
     problem_key, key = jax.random.split(jax.random.key(seed))
     model = case.build(problem_key)
+    player = case.learner(learner, model)
+    player = Watched(player, model) if learner == "oom-ucb" else player
     began = time.perf_counter()
-    run = om.learn(
-        model, case.learner(learner, model), episodes=case.episodes, key=key, progress=False
-    )
+    run = om.learn(model, player, episodes=case.episodes, key=key, progress=False)
     seconds = time.perf_counter() - began
     history, optimum = run.history, run.history[-1]["optimal_value"]
     kept = np.unique(np.linspace(0, len(history) - 1, 30).astype(int))
@@ -53,6 +68,8 @@ def measure(case, learner, seed):
         truth = np.cumsum(np.asarray(om.log_likelihood(as_learner_sees(model), run.data), float))
         gaps = history["log_likelihood"][1:] - truth[history["episodes"][:-1] - 1]
         record["truth_in_set"] = float(np.mean(gaps <= history["beta"][1:]))
+    if learner == "oom-ucb":
+        record["truth_in_set"] = float((history["truth"] <= 1).all())
     return record
 
 

@@ -53,7 +53,7 @@ def test_the_result_lies_in_the_set_and_beats_the_truth():
     )
     assert found.gap <= beta
     assert found.value >= om.plan(truth).value
-    assert found.value == pytest.approx(om.evaluate(found.model, found.policy), rel=1e-4)
+    assert found.value == pytest.approx(float(om.evaluate(found.model, found.policy)), rel=1e-4)
     assert np.linalg.svd(np.asarray(found.model.emission, float))[1][-1] >= alpha
     # The reference is the best revealing model, which is at least as likely as the truth.
     assert float(om.log_likelihood(found.model, data).sum()) >= best - 2 * beta
@@ -63,7 +63,7 @@ def test_the_result_lies_in_the_set_and_beats_the_truth():
 def test_it_finds_a_way_through_a_lock_that_no_episode_opened():
     lock = om.problems.revealing_lock(5, key=KEY)
     data = om.simulate(lock, None, episodes=30, key=KEY)
-    assert not data.rewards.any()
+    data = data[data.rewards.sum(1) == 0]
     found = om.optimistic(
         data, states=2, stationary=False, alpha=0.25, beta=10, reward=lock.reward, key=KEY
     )

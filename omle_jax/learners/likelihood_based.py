@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from omle_jax.estimation import population, starts
-from omle_jax.estimation.em import Climb
+from omle_jax.estimation.em import Climb, normalised
 from omle_jax.estimation.evidence import growing_batch
 from omle_jax.estimation.space import (
     ModelSpace,
@@ -27,6 +27,7 @@ from omle_jax.model.arrays import replaced, take
 from omle_jax.model.checks import check_count, check_number
 from omle_jax.model.episodes import Episodes, check_episodes
 from omle_jax.model.keys import seed_of
+from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given
 from omle_jax.model.revealing import MAX_WINDOW, revealing
@@ -37,6 +38,7 @@ from omle_jax.planning.solver import Plan, sized_plan
 
 _ROUND_BELIEFS = 32
 _FINAL_REFITS = 4
+_SECOND_OPINIONS = 0.02
 
 
 class State(eqx.Module):
@@ -60,6 +62,14 @@ class Round:
     batch: Batch
     fits: Climb
     rng: starts.Rng
+
+    @property
+    def sober(self) -> Parameters:
+        """The best fit with one more count spread over each row, so that it rules nothing out."""
+        best = take(self.fits, 0)
+        if best.counts is None:
+            return best.parameters
+        return normalised(self.space, {n: c + 1 / c.shape[-1] for n, c in best.counts.items()})
 
 
 class LikelihoodLearner(eqx.Module):
@@ -117,7 +127,13 @@ class LikelihoodLearner(eqx.Module):
             return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
         now = self._refit(state, _FINAL_REFITS)
         best = take(now.fits.parameters, 0)
-        return Recommendation(sized_plan(now.space.seen(best)).policy, now.space.public(best))
+        # Where the best fit values two actions alike, a trace of other likely models decides, so
+        # that the policy does not rest on one fit's reading of an action that was seldom tried.
+        others = [take(now.fits.parameters, i) for i in population.distinct(now.fits, 3)[1:]]
+        others += [now.sober, *state.leaders[:1]]
+        weights = [1 - _SECOND_OPINIONS, *[_SECOND_OPINIONS / len(others)] * len(others)]
+        pooled = mixed([now.space.seen(parameters) for parameters in [best, *others]], weights)
+        return Recommendation(sized_plan(pooled).policy, now.space.public(best))
 
     def _space(self, state: State) -> ModelSpace:
         task = state.task

@@ -8,8 +8,7 @@ import equinox as eqx
 import numpy as np
 
 from omle_jax.environments.simulation import episode_returns
-from omle_jax.estimation.confidence import search
-from omle_jax.estimation.em import normalised
+from omle_jax.estimation.confidence import Found, search
 from omle_jax.estimation.goals import BestPolicy
 from omle_jax.estimation.space import ModelSpace
 from omle_jax.inference import sharding
@@ -19,7 +18,6 @@ from omle_jax.model.arrays import replaced, take
 from omle_jax.model.checks import check_number
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy, then_uniform
-from omle_jax.model.pomdp import POMDP
 from omle_jax.planning.evaluation import host_value
 
 _FAILURE_PROBABILITY = 0.05  # the theorems' δ
@@ -48,7 +46,7 @@ class OMLE(LikelihoodLearner):
             horizon if the tables change with the step.
         hedge: The policy is planned as if the fitted model, not the optimistic one, were true with
             this probability. So it backs off within an episode that refutes the optimistic model.
-            0 is the paper's algorithm.
+            It is lowered in a round where it would stop exploration. 0 is the paper's algorithm.
         uniform_tails: Whether to follow the policy for 0, 1, ... steps and then act uniformly, as
             Algorithm 2 does. Left out, true if `window` is above 1.
         mixture: Recommend the uniform mixture of the rounds' policies (Corollaries 5 and 8), not
@@ -58,7 +56,7 @@ class OMLE(LikelihoodLearner):
     beta: float | Callable[[int], float] | Literal["theory"] | None = eqx.field(
         default=None, kw_only=True
     )
-    hedge: float = eqx.field(default=0.2, kw_only=True)
+    hedge: float = eqx.field(default=0.5, kw_only=True)
     uniform_tails: bool | None = eqx.field(default=None, kw_only=True)
     mixture: bool = eqx.field(default=False, kw_only=True)
 
@@ -75,9 +73,7 @@ class OMLE(LikelihoodLearner):
         space, beta = now.space, self._radius(state, now.space)
         goal, leaders = BestPolicy.for_space(space), list(state.leaders)
         found = search(space, now.batch, now.fits, goal, beta, leaders, now.rng, ties=_TIES)
-        hoped = space.seen(found.parameters)
-        policy = self._plan(self._hedged(hoped, now)).policy
-        value = host_value(hoped, policy)
+        policy, value, fitted_value = self._hedged(now, found)
         metrics = {
             "optimistic_value": max(value, found.value),
             "gap": found.reference - found.score,
@@ -90,8 +86,8 @@ class OMLE(LikelihoodLearner):
         if self.window > 1 if self.uniform_tails is None else self.uniform_tails:
             switches = range(state.task.horizon + 2 - self.window)
             policies = [then_uniform(policy, steps) for steps in switches]
-        rivals = [take(now.fits.parameters, 0), *leaders[:1]]
-        doubt = value - min(host_value(space.seen(rival), policy) for rival in rivals)
+        last = [host_value(space.seen(leader), policy) for leader in leaders[:1]]
+        doubt = value - min([fitted_value, *last])
         each = max(1, self._trial_size(state, doubt) // len(policies))
 
         leaders = found.leaders[:_LEADERS]
@@ -108,14 +104,20 @@ class OMLE(LikelihoodLearner):
         best = super().recommend(state)
         return Recommendation(Policy.mixture(state.played), best.model) if state.played else best
 
-    def _hedged(self, hoped: POMDP, now: Round) -> POMDP:
-        if not self.hedge:
-            return hoped
-        sober, _, _, counts = take(now.fits, 0)
-        if counts is not None:
-            # One count spread over each row, so that the fallback rules nothing out.
-            sober = normalised(now.space, {n: c + 1 / c.shape[-1] for n, c in counts.items()})
-        return mixed([hoped, now.space.seen(sober)], [1 - self.hedge, self.hedge])
+    def _hedged(self, now: Round, found: Found) -> tuple[Policy, float, float]:
+        """The policy to play, and its values in the optimistic and in the fitted model."""
+        hoped, fitted, sober = map(
+            now.space.seen, (found.parameters, take(now.fits.parameters, 0), now.sober)
+        )
+        for hedge in (self.hedge, self.hedge / 3, self.hedge / 12, 0):
+            policy = self._plan(
+                mixed([hoped, sober], [1 - hedge, hedge]) if hedge else hoped
+            ).policy
+            value, fitted_value = host_value(hoped, policy), host_value(fitted, policy)
+            # A policy that gives up more optimism than it puts to the test might never refute it.
+            if not hedge or found.value - value <= value - fitted_value + _TIES * abs(value):
+                break
+        return policy, value, fitted_value
 
     def _trial_size(self, state: State, doubt: float) -> int:
         """A full round, or fewer episodes if they would show that the optimism is misplaced.
