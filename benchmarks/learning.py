@@ -105,7 +105,23 @@ def summary(results):
     return records.table(header.split("|"), rows)
 
 
-def curves(results, path):
+def draw(ax, problem, results):
+    histories = {
+        learner: [
+            History(
+                {"episodes": n, "regret": r, "regret_high": r}
+                for n, r in zip(record["episodes"], record["regret"], strict=True)
+            )
+            for record in group
+        ]
+        for (name, learner), group in results.items()
+        if name == problem
+    }
+    om.plots.regret(histories, ax=ax).set(title=problem, ylabel="regret")
+
+
+def curves(results, out):
+    """Every problem in one figure, and the first alone."""
     problems = list(dict.fromkeys(problem for problem, _ in results))
     columns = min(4, len(problems))
     lines = -(-len(problems) // columns)
@@ -115,20 +131,12 @@ def curves(results, path):
     for ax, problem in itertools.zip_longest(np.ravel(axes), problems):
         if problem is None:
             ax.set_visible(False)
-            continue
-        histories = {
-            learner: [
-                History(
-                    {"episodes": n, "regret": r, "regret_high": r}
-                    for n, r in zip(record["episodes"], record["regret"], strict=True)
-                )
-                for record in group
-            ]
-            for (name, learner), group in results.items()
-            if name == problem
-        }
-        om.plots.regret(histories, ax=ax).set(title=problem, ylabel="regret")
-    figure.savefig(path, dpi=80)
+        else:
+            draw(ax, problem, results)
+    figure.savefig(out / "regret.png", dpi=80)
+    figure, ax = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
+    draw(ax, problems[0], results)
+    figure.savefig(out / f"{problems[0]}.png", dpi=100)
 
 
 def main():
@@ -171,7 +179,7 @@ def main():
         results.setdefault((record["problem"], record["learner"]), []).append(record)
     if results:
         (out / "learning.md").write_text(summary(results) + "\n")
-        curves(results, out / "regret.png")
+        curves(results, out)
         print(summary(results))
 
 

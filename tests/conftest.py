@@ -2,6 +2,16 @@ from pathlib import Path
 
 import jax
 import pytest
+from jaxtyping import install_import_hook
+
+# The kernels' shape annotations are checked whenever a test traces them.
+KERNELS = [
+    "inference.operator_kernel",
+    "inference.matrix_kernel",
+    "inference.merging",
+    "planning.point_based",
+]
+install_import_hook([f"omle_jax.{name}" for name in KERNELS], "beartype.beartype")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -82,6 +82,12 @@ def test_forbidden_transitions_stay_zero_through_the_search():
     assert found.sigma >= 0.5
 
 
+def test_a_task_may_be_shorter_than_the_log():
+    data = om.Episodes.from_sequences([[-1, int(i < 6), 0] for i in range(10)], [[0, 0]] * 10)
+    found = om.optimistic(data, beta=1, stationary=False, horizon=1, **BANDIT)
+    assert found.value == pytest.approx(bernoulli_bound(6, 10, 1, +1), abs=0.005)
+
+
 def test_a_radius_of_zero_gives_the_fit():
     found = om.optimistic(bandit((60, 100), (2, 5), (10, 40)), beta=0, **BANDIT)
     assert (found.value, found.gap) == (pytest.approx(0.6, abs=1e-3), 0)

@@ -68,7 +68,9 @@ class ModelSpace(eqx.Module):
 
     def log_likelihood(self, stack: Parameters, batch: Batch) -> Float[Array, " M"]:
         """The batch's log-likelihood under each of a stack of parameters."""
-        return total_log_likelihood(jax.vmap(self.seen)(stack), batch)
+        # Without the task, whose horizon may be shorter than the episodes.
+        models = jax.vmap(lambda parameters: emitting(self._bare(parameters), self.rewards))(stack)
+        return total_log_likelihood(models, batch)
 
     def expected_counts(self, stack: Rows, batch: Batch) -> tuple[Float[Array, " M"], Rows]:
         """Log-likelihoods, and EM's expected counts, which are parameter times gradient."""

@@ -94,6 +94,10 @@ def _uses_operators(tables: Tables, coded: Coded) -> bool:
 
 def _kernel(tables: Tables, coded: Coded) -> tuple[Any, Kernel]:
     if not _uses_operators(tables, coded):
+        if tables.initial.shape[1] == 1:  # a batch of one product is slower than a plain one
+            return tables, lambda one, block: matrix_kernel.scores(take(one, (..., 0)), block)[
+                :, None
+            ]
         return tables, jax.vmap(matrix_kernel.scores, (-1, None), -1)
 
     def kernel(parameters: Any, block: Coded) -> Array:

@@ -22,7 +22,7 @@ def steps_to_merge(table: Operators, length: int, episodes: int) -> int:
     return max(steps for steps in range(1, 7) if steps == 1 or pays(steps))
 
 
-def merged_table(table: Operators, steps: int) -> Operators:
+def merged_table(table: Operators, steps: int) -> Float[Array, "products S S M"]:
     """The product of every sequence of `steps` operators, the first varying slowest."""
     result = table
     for _ in range(steps - 1):

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 from omle_jax.model.arrays import is_traced, replaced
 from omle_jax.model.checks import as_table, check_discount, check_distributions, check_horizon
 from omle_jax.model.display import Summarised
+from omle_jax.model.shapes import Shapes
 from omle_jax.model.spaces import Labels, Spaces, as_label, as_labels, as_reward_values, show
 
 EmissionGiven = Literal["state", "action", "move"]
@@ -91,7 +92,7 @@ class POMDP(Summarised, eqx.Module):
             given["first_emission"] = first_emission
         tables = {name: as_table(name, table) for name, table in given.items()}
 
-        shapes = _Shapes(None if horizon is None else check_horizon(horizon))
+        shapes = Shapes(None if horizon is None else check_horizon(horizon))
         shapes.check("initial", tables["initial"], "S")
         shapes.check("transition", tables["transition"], "ASS", extra_steps=0)
         extra_steps = int(emission_given == "state")
@@ -230,7 +231,7 @@ def with_task(
                 )
             if len(table) > horizon + extra:
                 changes[name] = table[: horizon + extra]
-    shapes = _Shapes(horizon or model.horizon)
+    shapes = Shapes(horizon or model.horizon)
     if reward is not None:
         changes["reward"] = _on_device(_by_observation(reward, model.spaces, shapes))
     if shapes.horizon is None:
@@ -242,49 +243,10 @@ def with_task(
 
 def reward_table(reward: Reward, spaces: Spaces, horizon: int) -> Any:
     """A user's reward by observation as a checked table, `[O]` or `[horizon + 1, O]`."""
-    return _by_observation(reward, spaces, _Shapes(horizon))
+    return _by_observation(reward, spaces, Shapes(horizon))
 
 
-class _Shapes:
-    """The sizes seen so far, against which each further table is checked."""
-
-    def __init__(self, horizon: int | None) -> None:
-        self.horizon = horizon
-        self.sizes: dict[str, int] = {}
-
-    def check(
-        self,
-        name: str,
-        table: Any,
-        axes: str,
-        extra_steps: int | None = None,
-        broadcast: bool = False,
-    ) -> None:
-        shape = table.shape
-        fits = len(shape) == len(axes) or (len(shape) == len(axes) + 1 and extra_steps is not None)
-        fits = fits and 0 not in shape
-        if fits and len(shape) > len(axes):
-            actions = shape[0] - (extra_steps or 0)
-            self.horizon = self.horizon or actions or None
-            fits = actions == self.horizon
-        for axis, size in zip(axes, shape[-len(axes) :], strict=False) if fits else ():
-            fits &= (broadcast and size == 1) or self.sizes.setdefault(axis, size) == size
-        if not fits:
-            forms = [", ".join(axes)]
-            if extra_steps is not None:
-                forms.append(("horizon + 1, " if extra_steps else "horizon, ") + forms[0])
-            known = {axis: size for axis, size in self.sizes.items() if axis in axes}
-            if self.horizon and extra_steps is not None:
-                known["horizon"] = self.horizon
-            raise ValueError(
-                f"{name} has shape {list(shape)}, but must be "
-                + " or ".join(f"[{form}]" for form in forms)
-                + (" with " if known else "")
-                + ", ".join(f"{axis} = {size}" for axis, size in known.items())
-            )
-
-
-def _by_observation(reward: Reward, spaces: Spaces, shapes: _Shapes) -> Any:
+def _by_observation(reward: Reward, spaces: Spaces, shapes: Shapes) -> Any:
     # A pandas Series is a mapping too: its index, not its order, says what pays.
     if hasattr(reward, "items") and getattr(reward, "ndim", 1) == 1:
         paid = {}
