@@ -65,9 +65,7 @@ def test_inner_loops_lower_for_accelerators(platform, states, monkeypatch):
         (jax.value_and_grad(lambda model: om.log_likelihood(model, data).sum()), model),
         (lambda stack: expectation_maximisation(space, stack, batch, steps), stack),
         (
-            lambda process: replan(
-                process, blank_sketch(process, 8), np.zeros((4, 3, 8), np.float32)
-            ),
+            lambda process: replan(process, blank_sketch(process, 8), jax.numpy.zeros((4, 3, 8))),
             process,
         ),
         (
