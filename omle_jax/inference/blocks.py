@@ -19,7 +19,7 @@ Kernel = Callable[[Any, Coded], Array]
 _MOST_OPERATOR_STATES = 16
 _GROWING_BLOCK = 32
 _STEP_ENTRIES = 2**20  # in one step of a block on a CPU; fewer would leave its threads idle
-_MOST_KEPT = 2**23  # belief entries kept for the backward pass; past this it recomputes them
+_MOST_KEPT = 2**25  # belief entries kept for the backward pass; past this it recomputes them
 
 
 def episode_scores(tables: Tables, coded: Coded) -> Float[Array, "N M"]:
