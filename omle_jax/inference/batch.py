@@ -41,12 +41,15 @@ def make_batch(
 ) -> Batch:
     """Put this process's episodes on the device, or on its share of a mesh.
 
-    Give `width`, the horizon, for data that grows: it is then padded to one of a few sizes, so the
-    number of compilations grows only with its logarithm.
+    They are padded to one of a few sizes, so that logs of similar size share a compilation. Give
+    `width`, the horizon, for data that grows: the sizes are then far apart, and the number of
+    compilations grows only with the logarithm of the data.
     """
     count, length = sharding.largest(mesh, *coded.actions.shape)
     if width is not None:
         count, length = next(4**k for k in range(5, 32) if 4**k >= count), width
+    else:
+        count += -count % 2 ** max(count.bit_length() - 3, 0)
 
     def widened(leaf: np.ndarray) -> np.ndarray:
         return np.pad(leaf, [(0, 0), (0, length - leaf.shape[1])]) if leaf.ndim == 2 else leaf
