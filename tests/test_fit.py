@@ -55,6 +55,7 @@ def test_an_iteration_limit_is_reported():
     assert stopped.log_likelihood == pytest.approx(score(stopped.model), abs=0.01)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:hmmlearn")
 def test_one_iteration_is_hmmlearns_em_step():
     from hmmlearn.hmm import CategoricalHMM
 

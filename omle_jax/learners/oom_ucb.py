@@ -56,7 +56,7 @@ class OOMUCB(eqx.Module):
     states: int
     alpha: float
     stationary: bool = True
-    constant: float = eqx.field(default=0.25, kw_only=True)
+    constant: float = eqx.field(default=0.3, kw_only=True)
     growth: float = eqx.field(default=0.1, kw_only=True)
 
     def __check_init__(self) -> None:
