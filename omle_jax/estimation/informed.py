@@ -1,5 +1,6 @@
 """Starts built from the data: cluster the steps by what surrounds them, and count."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -14,6 +15,7 @@ from omle_jax.model.symbols import emitting
 
 _MOST_STEPS = 6000
 _MOST_FEATURES = 32
+_MOST_MERGED = 16  # states, up to which a few spare clusters are made and then merged away
 
 
 def informed(space: ModelSpace, coded: Coded, weights: np.ndarray, rng: Rng) -> Rows:
@@ -31,25 +33,30 @@ def informed(space: ModelSpace, coded: Coded, weights: np.ndarray, rng: Rng) -> 
         sample.actions[:, :length].astype(int),
     )
     inside = np.arange(length) < sample.steps[:, None]
-    if inside.sum() <= model.states:
+    states, codes = model.states, code_shape(model.spaces)
+    clusters = states + (rng.integers(4) if states <= _MOST_MERGED else 0)
+    if inside.sum() <= clusters:
         return fresh(space, rng)
 
     features = _features(symbols, inside, rng)[inside]
     with warnings.catch_warnings(action="ignore"):  # an empty cluster is just a spare state
-        labels = kmeans2(features, model.states, iter=4, minit="++", seed=rng)[1]
+        labels = kmeans2(features, clusters, iter=4, minit="++", seed=rng)[1]
     arrived = np.zeros(symbols.shape, int)
     arrived[inside] = labels
     left = np.concatenate([arrived[:, :1], arrived[:, :-1]], axis=1)
 
-    states, codes = model.states, code_shape(model.spaces)
-    moves = np.zeros((len(model.spaces.actions), states, states))
+    moves = np.zeros((len(model.spaces.actions), clusters, clusters))
     np.add.at(moves, (actions[inside], left[inside], arrived[inside]), 1)
-    emitted = np.zeros((states, np.prod(codes)))
+    emitted = np.zeros((clusters, np.prod(codes)))
     np.add.at(emitted, (arrived[inside], symbols[inside]), 1)
+    initial = np.bincount(arrived[inside[:, 0], 0], minlength=clusters)
+    while len(initial) > states:
+        merge = _cheapest_merge(moves, emitted)
+        initial, moves, emitted = merge @ initial, merge @ moves @ merge.T, merge @ emitted
     whole = tuple(slice(size) for size in model.spaces.symbol_shape)
     emitted = emitted.reshape(states, *codes)[(slice(None), *whole)]
     counts = {
-        "initial": np.bincount(arrived[inside[:, 0], 0], minlength=states),
+        "initial": initial,
         "transition": moves,
         "emission": emitted.reshape(states, -1),
         "first_emission": emitted.sum((2, 3)),
@@ -59,6 +66,21 @@ def informed(space: ModelSpace, coded: Coded, weights: np.ndarray, rng: Rng) -> 
         spread = (share * counts[name].sum(-1, keepdims=True) + 0.5) / table.shape[-1]
         result[name] = counts[name] + spread * rng.exponential(size=table.shape)
     return normalised(space, result)
+
+
+def _cheapest_merge(moves: np.ndarray, emitted: np.ndarray) -> np.ndarray:
+    """The matrix that joins the two clusters whose counts lose the least likelihood by it."""
+
+    def score(counts: np.ndarray) -> float:
+        return (counts * np.log((counts + 1e-9) / (counts.sum(-1, keepdims=True) + 1e-9))).sum()
+
+    def joining(kept: int, freed: int) -> np.ndarray:
+        merge = np.eye(len(emitted))
+        merge[kept, freed] = 1
+        return np.delete(merge, freed, axis=0)
+
+    merges = itertools.starmap(joining, itertools.combinations(range(len(emitted)), 2))
+    return max(merges, key=lambda merge: score(merge @ moves @ merge.T) + score(merge @ emitted))
 
 
 def _features(symbols: np.ndarray, inside: np.ndarray, rng: Rng) -> np.ndarray:
