@@ -10,6 +10,7 @@ from omle_jax.learners.protocol import Proposal
 from omle_jax.model.arrays import replaced, take
 from omle_jax.model.checks import check_count, check_number
 from omle_jax.model.policy import Policy
+from omle_jax.planning.solver import quick_plan
 from omle_jax.planning.wandering import wandering_policy
 
 
@@ -31,8 +32,7 @@ class Greedy(LikelihoodLearner):
         return proposal, replaced(state, rounds=state.rounds + 1, fits=now.fits)
 
     def _choose(self, now: Round) -> tuple[Policy, float]:
-        planned = self._plan(now.space.seen(take(now.fits.parameters, 0)))
-        return planned.policy, planned.value
+        return quick_plan(now.space.seen(take(now.fits.parameters, 0)))
 
 
 class EpsilonGreedy(Greedy):
@@ -62,8 +62,7 @@ class PosteriorSampling(Greedy):
 
     def _choose(self, now: Round) -> tuple[Policy, float]:
         drawn = posterior_draw(now.space, now.batch, now.fits, now.rng)
-        planned = self._plan(now.space.seen(drawn))
-        return planned.policy, planned.value
+        return quick_plan(now.space.seen(drawn))
 
 
 class UniformThenCommit(LikelihoodLearner):

@@ -34,9 +34,8 @@ from omle_jax.model.revealing import MAX_WINDOW, revealing
 from omle_jax.model.spaces import match
 from omle_jax.model.symbols import emitting
 from omle_jax.model.task import Task
-from omle_jax.planning.solver import Plan, sized_plan
+from omle_jax.planning.solver import sized_plan
 
-_ROUND_BELIEFS = 32
 _FINAL_REFITS = 4
 _SECOND_OPINIONS = 0.02
 
@@ -164,9 +163,6 @@ class LikelihoodLearner(eqx.Module):
             fits = population.refit(space, batch, fits, list(state.leaders), rng)
         assert fits is not None
         return Round(space, batch, fits, rng)
-
-    def _plan(self, model: POMDP) -> Plan:
-        return sized_plan(model, _ROUND_BELIEFS)
 
     def _round_size(self, state: State) -> int:
         """Episodes for the next round: `growth` times those so far, and at least 1."""

@@ -19,6 +19,7 @@ from omle_jax.model.checks import check_number
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy, then_uniform
 from omle_jax.planning.evaluation import host_value
+from omle_jax.planning.solver import quick_plan
 
 _FAILURE_PROBABILITY = 0.05  # the theorems' δ
 _TIES = 0.005  # values this close to the best, as a share of it, count as equal
@@ -110,9 +111,7 @@ class OMLE(LikelihoodLearner):
             now.space.seen, (found.parameters, take(now.fits.parameters, 0), now.sober)
         )
         for hedge in (self.hedge, self.hedge / 3, self.hedge / 12, 0):
-            policy = self._plan(
-                mixed([hoped, sober], [1 - hedge, hedge]) if hedge else hoped
-            ).policy
+            policy = quick_plan(mixed([hoped, sober], [1 - hedge, hedge]) if hedge else hoped)[0]
             value, fitted_value = host_value(hoped, policy), host_value(fitted, policy)
             # A policy that gives up more optimism than it puts to the test might never refute it.
             if not hedge or found.value - value <= value - fitted_value + _TIES * abs(value):

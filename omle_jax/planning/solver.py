@@ -1,9 +1,11 @@
 """Planning with a certificate: a policy, its exact value and a bound on every other policy's."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import time
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
@@ -22,6 +24,7 @@ from omle_jax.planning.sweeps import Bounds
 
 # With no size budget given, a sweep's beliefs and what is kept for them stay within these bytes.
 WORKING_MEMORY = 1e9
+_QUICK_SWEEPS, _QUICK_BELIEFS = 3, 32
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -92,10 +95,7 @@ def plan(
         budget = check_number("seconds", seconds)
     widest = _size_budget(model, model.horizon, beliefs)
 
-    process: Dynamics = dynamics(jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model))
-    # The products are too small to gain from threads, whose spinning is slow on a busy host.
-    with _thread_pools().limit(limits=1, user_api="blas"):
-        bounds = Bounds(process, began + budget)
+    with _first_bounds(model, began + budget) as bounds:
         stop = refine(bounds, tolerance, widest, began + budget)
 
     gap = f"the policy is within {bounds.upper_bound - bounds.value:.3g} of optimal"
@@ -107,6 +107,14 @@ def plan(
     }[stop]
     policy = as_policy(bounds.nodes, bounds.start, model.spaces)
     return Plan(policy, bounds.value, bounds.upper_bound, stop is Stop.CLOSED, status)
+
+
+@contextlib.contextmanager
+def _first_bounds(model: POMDP, deadline: float) -> Iterator[Bounds]:
+    process: Dynamics = dynamics(jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model))
+    # The products are too small to gain from threads, whose spinning is slow on a busy host.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        yield Bounds(process, deadline)
 
 
 @functools.cache
@@ -121,9 +129,21 @@ def _time_budget(model: POMDP, horizon: int) -> float:
     return min(max(work // 20_000, 4), 20)
 
 
-def sized_plan(model: POMDP, beliefs: int = 128) -> Plan:
+def sized_plan(model: POMDP) -> Plan:
     """A plan under a size budget and no clock, so that the same key gives the same run."""
-    return plan(model, beliefs=beliefs, seconds=None, tolerance=1e-4)
+    return plan(model, beliefs=128, seconds=None, tolerance=1e-4)
+
+
+def quick_plan(model: POMDP) -> tuple[Policy, float]:
+    """A policy for one round of learning, and its exact value. No time goes on the upper bound."""
+    with _first_bounds(model, math.inf) as bounds:
+        for sweep in range(_QUICK_SWEEPS):
+            before = bounds.value
+            bounds.improve(_QUICK_BELIEFS)
+            room = min(bounds.upper_bound - bounds.value, bounds.value - before if sweep else math.inf)
+            if room <= 1e-3 * abs(bounds.value):
+                break
+    return as_policy(bounds.nodes, bounds.start, model.spaces), bounds.value
 
 
 def _size_budget(model: POMDP, horizon: int, beliefs: int | None) -> int:
