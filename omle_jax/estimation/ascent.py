@@ -6,15 +6,16 @@ saturate. EM's bound says what a step costs in likelihood before it is taken, so
 afresh at every step: the largest that stays inside the set, or, from outside, that still closes in.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
-from omle_jax.estimation.em import extrapolated, normalised
+from omle_jax.estimation.em import extrapolated
+from omle_jax.estimation.factors import marginal_log_likelihood, normalised, pooled
 from omle_jax.estimation.goals import Goal, Trail
 from omle_jax.estimation.space import ModelSpace
 from omle_jax.inference.batch import Batch
@@ -97,7 +98,7 @@ def ascend(
         last, best, (scores, counts) = jax.lax.fori_loop(
             0, steps, iterate, (first, best, (value, imagined))
         )
-        merit = scores - jax.vmap(_occam_penalty)(first.rows, counts)
+        merit = scores - jax.vmap(functools.partial(_occam_penalty, space))(first.rows, counts)
         return (last, best, memory), Trail(first.rows, scores, value, first.allowed, merit)
 
     nothing = jnp.full(count, -jnp.inf, reference.dtype)
@@ -136,6 +137,7 @@ def _step(
 
     # Against EM's own step, an entry grows by 1 + η·imagined/base and its row's total likewise.
     def with_totals(tables: Rows, sign: float = 1.0) -> Array:
+        tables = pooled(space, tables)
         return jnp.append(_flat(tables), sign * _flat({n: t.sum(-1) for n, t in tables.items()}))
 
     weights, ratios = with_totals(real, -1.0), with_totals(imagined) / (with_totals(base) + 1e-30)
@@ -156,17 +158,14 @@ def _step(
     return normalised(space, {n: base[n] + eta * imagined[n] for n in rows}), gain(power)
 
 
-def _occam_penalty(rows: Rows, counts: Rows) -> Array:
+def _occam_penalty(space: ModelSpace, rows: Rows, counts: Rows) -> Array:
     """How much of a model's likelihood comes from tuning its rows.
 
     It is the counts' likelihood under these rows, less their marginal likelihood under a sparse
     Dirichlet prior. A model that spends a spare state on fitting noise pays for every row it tunes.
     """
-    shares = {name: jnp.full_like(table, 1 / table.shape[-1]) for name, table in rows.items()}
-    entries, totals = _flat(counts), _flat({name: count.sum(-1) for name, count in counts.items()})
-    tuned = entries * jnp.log(_flat(rows) + 1e-30)
-    marginal = gammaln(entries + _flat(shares)) - gammaln(_flat(shares))
-    return (tuned - marginal).sum() + gammaln(totals + 1).sum()
+    marginal = jax.tree.map(marginal_log_likelihood, pooled(space, counts))
+    return (_flat(counts) * jnp.log(_flat(rows) + 1e-30)).sum() - _flat(marginal).sum()
 
 
 def _flat(tables: Rows) -> Array:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from omle_jax.estimation.factors import normalised
 from omle_jax.estimation.space import ModelSpace, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.model.arrays import AnyArray, choose
-from omle_jax.model.family import Rows, refilled, rows_of
+from omle_jax.model.family import Rows
 
 # A count too small to change a fit. It keeps a symbol that training never showed possible.
 TRACE = 1e-7
@@ -28,12 +29,6 @@ class Climb(NamedTuple):
     objective: Float[AnyArray, " M"]
     log_likelihood: Float[AnyArray, " M"]
     counts: Rows | None
-
-
-def normalised(space: ModelSpace, weights: Rows) -> Rows:
-    """Tables in proportion to `weights`, with the space's fixed entries."""
-    assert space.free is not None
-    return rows_of(refilled(space.template, space.free, weights))
 
 
 def extrapolated(new: Rows, old: Rows, momentum: Array) -> Rows:

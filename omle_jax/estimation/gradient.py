@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from omle_jax.estimation.em import Climb, log_prior, normalised
+from omle_jax.estimation.em import Climb, log_prior
+from omle_jax.estimation.factors import normalised
 from omle_jax.estimation.space import ModelSpace, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.model.arrays import AnyArray, choose, take

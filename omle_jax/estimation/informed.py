@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from omle_jax.estimation.em import normalised
+from omle_jax.estimation.factors import normalised
 from omle_jax.estimation.space import ModelSpace
 from omle_jax.estimation.starts import Rng, fresh
 from omle_jax.inference.encoding import Coded, code_shape

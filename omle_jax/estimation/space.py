@@ -35,6 +35,7 @@ class ModelSpace(eqx.Module):
         origin: The parameters of the model that was given, or of a uniform one.
         template: That model.
         rewards: The values through which hidden rewards are seen, if they are.
+        factored: The actions whose emission rows are held to be products; see `factors.py`.
     """
 
     origin: Parameters
@@ -47,6 +48,7 @@ class ModelSpace(eqx.Module):
     horizon: int | None = eqx.field(static=True, default=None)
     discount: float = eqx.field(static=True, default=1.0)
     reward: Any = None
+    factored: Bool[np.ndarray, "*steps A"] | None = None
 
     @property
     def tabular(self) -> bool:

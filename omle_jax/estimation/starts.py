@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from omle_jax.estimation.em import normalised
+from omle_jax.estimation.factors import from_pooled, normalised, pooled
 from omle_jax.estimation.space import ModelSpace, Parameters
 from omle_jax.model.arrays import float_type
 from omle_jax.model.family import Rows
@@ -24,11 +24,12 @@ def fresh(space: ModelSpace, rng: Rng) -> Parameters:
     if not space.tabular:
         return _jittered(space.origin, rng, rng.choice([0.3, 1.0, 2.0]))
     sharpness = rng.choice([0.3, 1.0, 3.0])
-    weights = {name: rng.gamma(sharpness, size=t.shape) + 1e-3 for name, t in space.origin.items()}
+    tables = pooled(space, space.origin)
+    weights = {name: rng.gamma(sharpness, size=t.shape) + 1e-3 for name, t in tables.items()}
     if rng.random() < 0.5:
         states = space.template.states
         weights["transition"] += np.eye(states) * states * sharpness * rng.uniform(1, 5)
-    return normalised(space, weights)
+    return from_pooled(space, weights)
 
 
 def varied(
@@ -57,8 +58,9 @@ def softened(space: ModelSpace, parameters: Parameters, share: float) -> Paramet
 
 def redrawn(space: ModelSpace, counts: Rows, rng: Rng, temper: float = 1.0) -> Rows:
     """A Dirichlet draw around `temper` times the counts: rows without data are drawn anew."""
+    counts = pooled(space, counts)
     draws = {n: rng.gamma(temper * np.maximum(c, 0) + 1 / c.shape[-1]) for n, c in counts.items()}
-    return normalised(space, {name: draw + 1e-6 for name, draw in draws.items()})
+    return from_pooled(space, {name: draw + 1e-6 for name, draw in draws.items()})
 
 
 def split_and_merged(space: ModelSpace, counts: Rows, rng: Rng) -> Rows:

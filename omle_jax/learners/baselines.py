@@ -29,7 +29,7 @@ class Greedy(LikelihoodLearner):
         policy, value = self._choose(now)
         metrics = {"planned_value": value, "log_likelihood": float(now.fits.log_likelihood[0])}
         proposal = Proposal([policy], [self._round_size(state)], metrics)
-        return proposal, replaced(state, rounds=state.rounds + 1, fits=now.fits)
+        return proposal, now.ended(state)
 
     def _choose(self, now: Round) -> tuple[Policy, float]:
         return quick_plan(now.space.seen(take(now.fits.parameters, 0)))

@@ -8,8 +8,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from omle_jax.estimation import population, starts
-from omle_jax.estimation.em import Climb, normalised
+from omle_jax.estimation import factors, population, starts
+from omle_jax.estimation.em import Climb
 from omle_jax.estimation.evidence import growing_batch
 from omle_jax.estimation.space import (
     ModelSpace,
@@ -49,6 +49,7 @@ class State(eqx.Module):
     episodes: int = 0
     data: Episodes | None = None
     fits: Climb | None = None
+    factored: np.ndarray | None = None
     leaders: tuple[Parameters, ...] = ()
     played: tuple[Policy, ...] = ()
 
@@ -68,7 +69,13 @@ class Round:
         best = take(self.fits, 0)
         if best.counts is None:
             return best.parameters
-        return normalised(self.space, {n: c + 1 / c.shape[-1] for n, c in best.counts.items()})
+        counts = factors.pooled(self.space, best.counts)
+        return factors.from_pooled(self.space, {n: c + 1 / c.shape[-1] for n, c in counts.items()})
+
+    def ended(self, state: State, **changes: Any) -> State:
+        """The learner's state once this round's policy is chosen."""
+        kept = {"fits": self.fits, "factored": self.space.factored}
+        return replaced(state, rounds=state.rounds + 1, **kept, **changes)
 
 
 class LikelihoodLearner(eqx.Module):
@@ -158,8 +165,15 @@ class LikelihoodLearner(eqx.Module):
         assert state.data is not None
         space, rng = self._space(state), np.random.default_rng([*state.seed, state.rounds])
         batch = growing_batch(space, state.data, state.task.mesh)
+        if self.family is None:
+            first = factors.all_factored(space)
+            space = replaced(space, factored=first if state.factored is None else state.factored)
         fits = state.fits
         for _ in range(times):
+            if fits is not None and space.factored is not None:
+                space = replaced(
+                    space, factored=factors.still_factored(space, take(fits.counts, 0))
+                )
             fits = population.refit(space, batch, fits, list(state.leaders), rng)
         assert fits is not None
         return Round(space, batch, fits, rng)

@@ -14,7 +14,7 @@ from omle_jax.estimation.space import ModelSpace
 from omle_jax.inference import sharding
 from omle_jax.learners.likelihood_based import LikelihoodLearner, Round, State
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.arrays import replaced, take
+from omle_jax.model.arrays import take
 from omle_jax.model.checks import check_number
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy, then_uniform
@@ -95,9 +95,7 @@ class OMLE(LikelihoodLearner):
         if found.reference > now.fits.log_likelihood[0] + 0.1:
             leaders.insert(2, found.likeliest)
         played = (*state.played, policy) if self.mixture else ()
-        state = replaced(
-            state, rounds=state.rounds + 1, fits=now.fits, leaders=tuple(leaders), played=played
-        )
+        state = now.ended(state, leaders=tuple(leaders), played=played)
         return Proposal(policies, [each] * len(policies), metrics), state
 
     def recommend(self, state: State) -> Recommendation:
@@ -155,6 +153,8 @@ def default_radius(episodes: int, space: ModelSpace) -> float:
     if not space.tabular:
         return radius
     actions = len(model.spaces.actions)
-    rows = {"state": 1, "action": actions, "move": actions * model.states}[model.emission_given]
+    free = actions * (1 if space.factored is None else 1 - space.factored.mean())
+    by_move = actions + free * (model.states - 1)
+    rows = {"state": 1, "action": actions, "move": by_move}[model.emission_given]
     steps = 0 if model.stationary else model.horizon or 0
     return radius + 2.5 * (math.sqrt(rows) - 1) + 1.6 * steps

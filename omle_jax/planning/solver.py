@@ -140,7 +140,9 @@ def quick_plan(model: POMDP) -> tuple[Policy, float]:
         for sweep in range(_QUICK_SWEEPS):
             before = bounds.value
             bounds.improve(_QUICK_BELIEFS)
-            room = min(bounds.upper_bound - bounds.value, bounds.value - before if sweep else math.inf)
+            room = min(
+                bounds.upper_bound - bounds.value, bounds.value - before if sweep else math.inf
+            )
             if room <= 1e-3 * abs(bounds.value):
                 break
     return as_policy(bounds.nodes, bounds.start, model.spaces), bounds.value
