@@ -9,6 +9,7 @@ KERNELS = [
     "inference.operator_kernel",
     "inference.matrix_kernel",
     "inference.merging",
+    "inference.packing",
     "planning.point_based",
 ]
 install_import_hook([f"omle_jax.{name}" for name in KERNELS], "beartype.beartype")

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from omle_jax.inference.encoding import Coded, Tables
 from omle_jax.inference.scaling import add_rows, capped, reciprocal, rows
+from omle_jax.model.arrays import summed
 
 Operators = Float[Array, "operators S S M"]
 Beliefs = Float[Array, "B S M"]
@@ -22,11 +23,31 @@ _MOST_UNROLLED = 16
 
 def operators(tables: Tables) -> tuple[Float[Array, "first S M"], Operators]:
     """P(o₀, s₀), and P(symbol, s' | s, a) for every step, action and code, then the identity."""
-    joint = tables.transition[:, :, None] * jnp.moveaxis(tables.emission, 4, 2)
+    joint = _product(tables.transition[:, :, None], jnp.moveaxis(tables.emission, 4, 2))
     states, models = tables.initial.shape
     identity = jnp.broadcast_to(jnp.eye(states, dtype=joint.dtype)[..., None], joint.shape[3:])
     table = jnp.concatenate([joint.reshape(-1, states, states, models), identity[None]])
     return jnp.swapaxes(tables.first, 0, 1) * tables.initial, table
+
+
+@jax.custom_vjp
+def _product(left: Array, right: Array) -> Array:
+    """A broadcast product whose gradient is `summed`."""
+    return left * right
+
+
+def _product_backward(factors: tuple[Array, Array], slope: Array) -> tuple[Array, Array]:
+    def shrunk(values: Array, like: Array) -> Array:
+        for axis in range(like.ndim):
+            if like.shape[axis] < values.shape[axis]:
+                values = jnp.expand_dims(summed(values, axis), axis)
+        return values
+
+    left, right = factors
+    return shrunk(slope * right, left), shrunk(slope * left, right)
+
+
+_product.defvjp(lambda left, right: (left * right, (left, right)), _product_backward)
 
 
 def indices(tables: Tables, coded: Coded) -> Int[Array, "L B"]:
@@ -54,37 +75,32 @@ def _apply(table: Operators, index: Int[Array, " B"], belief: Beliefs) -> Belief
     return functools.reduce(operator.add, terms)
 
 
-def _total(belief: Beliefs) -> Float[Array, "B M"]:
-    if belief.shape[1] > 8:
-        return belief.sum(1)
-    return functools.reduce(operator.add, (belief[:, s] for s in range(belief.shape[1])))
-
-
 def _forward(table: Operators, start: Beliefs, index: Int[Array, "L B"]) -> tuple[Array, tuple]:
     def step(mass: Beliefs, index: Array) -> tuple[Beliefs, tuple]:
-        total = _total(mass)
-        belief = mass * reciprocal(total)[:, None]
-        return _apply(table, index, belief), (belief, total)
+        total = summed(mass, 1)
+        scale = reciprocal(total)
+        belief = mass * scale[:, None]
+        return _apply(table, index, belief), (belief, scale, jnp.log(total))
 
-    mass, (beliefs, totals) = jax.lax.scan(step, start, index)
-    last = _total(mass)
+    mass, (beliefs, scales, logs) = jax.lax.scan(step, start, index)
+    last = summed(mass, 1)
     # One reduction, not a running sum, which drifts in float32 over a million steps.
-    return jnp.log(totals).sum(0) + jnp.log(last), (table, index, beliefs, totals, last)
+    return summed(logs, 0) + jnp.log(last), (table, index, beliefs, scales, last)
 
 
 def _backward(saved: tuple, weights: Float[Array, "B M"]) -> tuple[Operators, Beliefs, None]:
-    table, index, beliefs, totals, last = saved
+    table, index, beliefs, scales, last = saved
     transposed = jnp.swapaxes(table, 1, 2)
 
     def step(carry: tuple[Beliefs, Operators], inputs: tuple) -> tuple[tuple, None]:
-        (message, gradient), (index, belief, total) = carry, inputs
+        (message, gradient), (index, belief, scale) = carry, inputs
         gradient = add_rows(gradient, index, belief[:, :, None] * message[:, None])
-        message = capped(_apply(transposed, index, message) * reciprocal(total)[:, None])
+        message = capped(_apply(transposed, index, message) * scale[:, None])
         return (message, gradient), None
 
     message = jnp.broadcast_to(capped(weights * reciprocal(last))[:, None], beliefs.shape[1:])
     (message, gradient), _ = jax.lax.scan(
-        step, (message, jnp.zeros_like(table)), (index, beliefs, totals), reverse=True
+        step, (message, jnp.zeros_like(table)), (index, beliefs, scales), reverse=True
     )
     return capped(gradient), message, None
 

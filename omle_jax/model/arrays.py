@@ -1,6 +1,8 @@
 """Helpers for code that runs both on the host and under a JAX transformation."""
 
 import copy
+import functools
+import operator
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -35,6 +37,15 @@ def contract(pattern: str, *operands: Any) -> Any:
     if is_traced(operands):
         return jnp.einsum(pattern, *operands, precision=EXACT)
     return np.einsum(pattern, *map(np.asarray, operands), optimize=True)
+
+
+def summed(values: Any, axis: int) -> Any:
+    """A sum over a short axis. On a CPU it is written out, which joins the loop that makes
+    `values`; a reduction there goes to a library that is up to ten times slower at these sizes.
+    """
+    if is_traced(values) and 0 < values.shape[axis] <= 32 and jax.default_backend() == "cpu":
+        return functools.reduce(operator.add, jnp.unstack(values, axis=axis))
+    return values.sum(axis)
 
 
 def at_step(table: Any, step: Any) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.model.arrays import AnyArray, at_step, contract
+from omle_jax.model.arrays import AnyArray, at_step, contract, summed
 from omle_jax.model.dynamics import Dynamics, dynamics
 from omle_jax.model.policy import Policy, check_policy, in_spaces
 from omle_jax.model.pomdp import POMDP, Reward, check_model, with_task
@@ -101,6 +101,6 @@ def expected(
     if emission.shape[1] > 1:
         ahead = jnp.broadcast_to(ahead, (len(ahead), len(transition), *ahead.shape[2:]))
         return contract("asty,nayt->nas", transition[..., None] * emission, ahead)
-    arrived = (jnp.swapaxes(emission[:, 0], 1, 2) * ahead).sum(2)
+    arrived = summed(jnp.swapaxes(emission[:, 0], 1, 2) * ahead, 2)
     arrived = jnp.broadcast_to(arrived, (len(ahead), *transition.shape[:2]))
     return contract("ast,nat->nas", transition, arrived)

@@ -66,7 +66,12 @@ def softened(policy: Controller, share: Array | float) -> Controller:
 
 def _best(beliefs: Float[Array, "... S"], vectors: Float[Array, "N S"]) -> Int[Array, "..."]:
     """The index of each belief's best vector."""
-    return contract("...s,ns->...n", beliefs, vectors).argmax(-1).astype(jnp.int32)
+    # With the beliefs last, both steps run along them, several times faster than an `argmax`.
+    scores = contract("ns,sb->nb", vectors, beliefs.reshape(-1, beliefs.shape[-1]).T)
+    top, best = scores[0], jnp.zeros(scores.shape[1], jnp.int32)
+    for index in range(1, len(scores)):
+        top, best = jnp.maximum(top, scores[index]), jnp.where(scores[index] > top, index, best)
+    return best.reshape(beliefs.shape[:-1])
 
 
 def _arrivals(
