@@ -21,9 +21,11 @@ from omle_jax.model.keys import seed_of
 from omle_jax.model.policy import Policy
 from omle_jax.model.revealing import revealing
 from omle_jax.model.task import Task
-from omle_jax.planning.solver import sized_plan
+from omle_jax.planning.solver import quick_plan
 
 _STARTS, _STAGES, _STEPS = 8, 16, 8
+# A few counts have heavier tails than √k allows for, and would put the truth outside the set.
+_HEAD_START = 4
 
 
 class MomentState(eqx.Module):
@@ -49,7 +51,7 @@ class OOMUCB(eqx.Module):
         states: The number of hidden states; at most the number of observations.
         alpha: The least revealing strength σ that a model may have; above 0.
         stationary: False gives every step its own tables.
-        constant: The c in the radii β_k = c √(k log(KAOH)) and γ_k = √S β_k / α.
+        constant: The c in the radii β_k = c √((k + 4) log(KAOH)) and γ_k = √S β_k / α.
         growth: One search serves this many of the paper's rounds for each so far, and at least 1.
     """
 
@@ -105,18 +107,18 @@ class OOMUCB(eqx.Module):
         found = verified(trail, take(trail.parameters, index), 0.0, 1.0)
         score = found.score if np.isfinite(found.value) else float(trail.score[index])
         model = space.model(found.parameters)
-        planned = sized_plan(model, 32)
-        probes = [_probing(planned.policy, *probe) for probe in _probes(state.task)]
+        policy, value = quick_plan(model)
+        probes = [_probing(policy, *probe) for probe in _probes(state.task)]
         length = max(1, int(self.growth * sum(state.lengths)))
         metrics = {
-            "optimistic_value": planned.value,
+            "optimistic_value": value,
             "residual": math.sqrt(-score),
             "sigma": revealing(model),
         }
         state = replaced(
             state,
             leaders=(found.parameters, *found.leaders[1:4]),
-            played=(*state.played, planned.policy),
+            played=(*state.played, policy),
             lengths=(*state.lengths, length),
         )
         return Proposal(probes, [length] * len(probes), metrics), state
@@ -151,14 +153,12 @@ class OOMUCB(eqx.Module):
 
     def evidence(self, state: MomentState) -> Moments:
         """The counts with their radii: the confidence set that the next search is held to."""
-        task, rounds = state.task, max(sum(state.lengths), 1)
-        total = max((task.episodes or 0) // len(_probes(task)), rounds)
+        task, rounds = state.task, sum(state.lengths)
+        total = max((task.episodes or 0) // len(_probes(task)), rounds, 1)
         sizes = len(task.spaces.actions) * len(task.spaces.observations) * (task.horizon + 1)
-        beta = self.constant * math.sqrt(rounds * math.log(total * sizes))
+        beta = self.constant * math.sqrt((rounds + _HEAD_START) * math.log(total * sizes))
         radii = np.array([beta, math.sqrt(self.states) * beta / self.alpha], float_type())
-        return state.moments._replace(
-            radii=radii, rounds=np.asarray(sum(state.lengths), float_type())
-        )
+        return state.moments._replace(radii=radii, rounds=np.asarray(rounds, float_type()))
 
     def _space(self, task: Task) -> ModelSpace:
         space = model_space(
