@@ -10,16 +10,21 @@ import argparse
 import resource
 import subprocess
 import sys
-import time
+import tracemalloc
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import peers
 import records
-from timing import timed
+from timing import fastest, timed
 
 import omle_jax as om
+from omle_jax.estimation.em import expectation_maximisation
+from omle_jax.estimation.evidence import distinct_episodes
+from omle_jax.estimation.space import around
+from omle_jax.inference.batch import make_batch
 
 KEY = jax.random.key(0)
 # States, actions (when there are several), observations, observations an episode, episodes.
@@ -48,19 +53,23 @@ def compare(shape, rivals, rate):
     """A row of the table, and our speed-up over each rival, having checked that all agree."""
     model, data = problem(*shape)
     on_device = jax.device_put(data)
-    (total, slopes), first, ours_seconds = timed(ours, model, on_device)
+    calls = [("ours", partial(ours, model, on_device))]
+    (total, slopes), first = timed(calls[0][1])
     error = abs(float(total) / in_float64(model, data) - 1)
-    times = {}
     for name, makers in rivals.items():
         for maker in makers:
             run, tables = maker(model)
             arrays = data if tables is None else on_device
-            result, _, seconds = timed(run, tables, arrays.observations, arrays.actions)
+            calls.append((name, partial(run, tables, arrays.observations, arrays.actions)))
+            result = calls[-1][1]()
             np.testing.assert_allclose(total, result[0], rtol=1e-4)
             np.testing.assert_allclose(
                 slopes.transition * model.transition, result[1], rtol=1e-2, atol=1e-2
             )
-            times[name] = min(seconds, times.get(name, np.inf))
+    times = {}
+    for (name, _), seconds in zip(calls, fastest([call for _, call in calls]), strict=True):
+        times[name] = min(seconds, times.get(name, np.inf))
+    ours_seconds = times.pop("ours")
     share = 6 * shape[0] ** 2 * (shape[3] - 1) * shape[4] / ours_seconds / rate
     versus = [f"{1e3 * seconds:.1f} ({seconds / ours_seconds:.1f}×)" for seconds in times.values()]
     row = [
@@ -77,7 +86,7 @@ def compare(shape, rivals, rate):
 def race(shapes, rivals):
     square = jnp.ones((2048, 2048))
     product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    rate = 2 * 2048**3 / timed(product, square)[2]
+    rate = 2 * 2048**3 / fastest([partial(product, square)])[0]
     rows, ratios = zip(*(compare(shape, rivals, rate) for shape in shapes), strict=True)
     header = [
         "S, A, O, length, episodes",
@@ -102,7 +111,9 @@ def against_peers():
 
 def with_actions():
     race(SHAPES, {"plain scan": [peers.plain_scan]})
-    one, many = (timed(ours, *jax.device_put(problem(64, a, 64, 50, 2048)))[2] for a in (1, 16))
+    one, many = fastest(
+        [partial(ours, *jax.device_put(problem(64, a, 64, 50, 2048))) for a in (1, 16)]
+    )
     print(f"64 states: 16 actions {1e3 * many:.1f} ms, 1 action {1e3 * one:.1f} ms\n")
 
 
@@ -110,65 +121,49 @@ def long_episode():
     race([(8, 1, 8, 1_000_000, 1)], {"hmmlearn": [peers.hmmlearn_e_step]})
 
 
-def iteration_seconds(model, data, iterations):
-    """The cost of one EM iteration from one start, with preparation and compilation taken out."""
-
-    def seconds(count):
-        return timed(
-            lambda: om.fit(data, start=model, iterations=count, tolerance=0, key=KEY), seconds=0
-        )[2]
-
-    return (seconds(1 + iterations) - seconds(1)) / iterations
+def two_iterations(model, data):
+    """The compiled step of `fit` and its arguments, for one start, with the episodes made ready."""
+    space = around(model, data.spaces)
+    step = jax.jit(lambda *arguments: expectation_maximisation(space, *arguments, jnp.array(2)))
+    stack = jax.tree.map(lambda table: table[None], space.origin)
+    return step, stack, make_batch(*distinct_episodes(space, data))
 
 
 def repeats():
     model, data = problem(4, 1, 4, 7, 1_000_000, distinct=False)
     distinct = om.Episodes.from_sequences(np.unique(data.observations, axis=0))
-    many, few = (1e3 * iteration_seconds(model, part, 300) for part in (data, distinct))
+    many, few = 500 * fastest([partial(*two_iterations(model, part)) for part in (data, distinct)])
     print(f"An iteration on a million: {many:.2f} ms; {len(distinct):,} distinct: {few:.2f} ms\n")
 
 
 def growth():
-    import tracemalloc
-
-    from omle_jax.estimation.em import expectation_maximisation
-    from omle_jax.estimation.evidence import distinct_episodes
-    from omle_jax.estimation.space import around
-    from omle_jax.inference.batch import make_batch
-
-    def jitted(function, *arguments):
+    def compiled(function, *arguments):
         sizes = function.lower(*arguments).compile().memory_analysis()
-        return timed(function, *arguments)[
-            2
-        ], sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
+        return partial(
+            function, *arguments
+        ), sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
 
-    def costs(length, episodes):
+    def tasks(length, episodes):
+        """The likelihood, the fit and the plan, each as a call and its bytes."""
         model, data = problem(16, 4, 20, length, episodes)
-        space = around(model, data.spaces)
-        step = jax.jit(lambda *arguments: expectation_maximisation(space, *arguments, jnp.array(2)))
-        stack = jax.tree.map(lambda table: table[None], space.origin)
-        found = [
-            jitted(ours, model, jax.device_put(data)),
-            jitted(step, stack, make_batch(*distinct_episodes(space, data))),
-        ]
-        settings = {
-            "horizon": length,
-            "reward": np.arange(20),
-            "beliefs": 16,
-            "seconds": None,
-            "tolerance": 0,
-        }
-        seconds = timed(lambda: om.plan(model, **settings), seconds=0)[2]
+        task = {"horizon": length, "reward": np.arange(20)}
+        plan = partial(om.plan, model, **task, beliefs=16, seconds=None, tolerance=0)
         tracemalloc.start()
-        om.plan(model, **settings)
-        found.append((seconds, tracemalloc.get_traced_memory()[1]))
+        plan()
+        peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return np.array(found)
+        likelihood = compiled(ours, model, jax.device_put(data))
+        return likelihood, compiled(*two_iterations(model, data)), (plan, peak)
 
-    base, rows = costs(50, 4096), []
-    for name, sizes in {"episodes": (50, 40960), "horizon": (500, 4096)}.items():
-        cells = [f"{time:.1f}× time, {memory:.1f}× memory" for time, memory in costs(*sizes) / base]
-        rows.append([f"Ten times the {name}", *cells[:2], cells[2] if name == "horizon" else ""])
+    def ratio(small, large):
+        seconds = fastest([small[0], large[0]])
+        return f"{seconds[1] / seconds[0]:.1f}× time, {large[1] / small[1]:.1f}× memory"
+
+    base = tasks(50, 4096)
+    rows = [
+        ["Ten times the episodes", *map(ratio, base[:2], tasks(50, 40960)), ""],
+        ["Ten times the horizon", *map(ratio, base, tasks(500, 4096))],
+    ]
     print(records.table(["", "Likelihood", "Fit iteration", "Plan, 16 beliefs"], rows) + "\n")
 
 
@@ -179,10 +174,9 @@ def huge():
 
 def huge_alone():
     model, data = problem(16, 4, 20, 100, 1_000_000, distinct=False)
-    began = time.perf_counter()
-    om.fit(data, start=model, iterations=1, key=KEY)
+    seconds = timed(partial(om.fit, data, start=model, iterations=1, key=KEY))[1]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(f"Fit to 100 million steps: {time.perf_counter() - began:.0f} s, peak {peak:.2f} GB\n")
+    print(f"Fit to 100 million steps: {seconds:.0f} s, peak {peak:.2f} GB\n")
 
 
 PARTS = {

@@ -10,6 +10,7 @@ import numpy as np
 from omle_jax.environments.simulation import episode_returns
 from omle_jax.environments.source import Environment
 from omle_jax.inference.sharding import spans_processes
+from omle_jax.learners.budget import within
 from omle_jax.learners.protocol import Learner, Proposal
 from omle_jax.learners.run import History, Run
 from omle_jax.learners.scoring import Referee
@@ -67,7 +68,8 @@ def drive(
         proposal, state = learner.propose(progress.state)
         if not isinstance(proposal, Proposal):
             raise ValueError("propose must return a learners.Proposal and the new state")
-        ends = np.minimum(done + np.cumsum(proposal.episodes), task.episodes).tolist()
+        proposal = within(proposal, task.episodes - done)
+        ends = (done + np.cumsum(proposal.episodes)).tolist()
         for policy, end in zip(proposal.policies, ends, strict=True):
             # Episodes kept from an interrupted round are not played again.
             if (count := progress.count) < end:
@@ -77,10 +79,7 @@ def drive(
         row["return"] = float(episode_returns(task, episodes).mean())
         row |= {name: _plain(value) for name, value in proposal.metrics.items() if name not in row}
         if referee is not None:
-            counts = np.diff([done, *ends]).tolist()
-            row |= referee.score(
-                proposal.policies, counts, progress.rows[-1] if progress.rows else {}
-            )
+            row |= referee.score(proposal, progress.rows[-1] if progress.rows else {})
         state = learner.observe(state, episodes)
         progress.state, progress.rows = state, [*progress.rows, row]
         after_round(dict(row))

@@ -1,8 +1,9 @@
 """Exact regret, for runs whose environment is a model. A learner never sees any of this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from omle_jax.learners.protocol import Proposal
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.planning.evaluation import host_value
@@ -26,14 +27,11 @@ class Referee:
         """A policy's exact expected return."""
         return host_value(self._model, policy)
 
-    def score(
-        self, policies: Sequence[Policy], counts: Sequence[int], last: Mapping[str, Any]
-    ) -> dict[str, float]:
+    def score(self, proposal: Proposal, last: Mapping[str, Any]) -> dict[str, float]:
         """A round's columns of the history, given the last round's."""
-        earned = sum(
-            count * self.value(p) for p, count in zip(policies, counts, strict=True) if count
-        )
-        played = sum(counts)
+        parts = zip(proposal.policies, proposal.episodes, strict=True)
+        earned = sum(int(count) * self.value(policy) for policy, count in parts)
+        played = int(sum(proposal.episodes))
         return {
             "value": earned / played,
             "optimal_value": self._optimum,
