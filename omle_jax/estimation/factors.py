@@ -15,7 +15,7 @@ import scipy.special
 from jaxtyping import Bool
 
 from omle_jax.estimation.space import ModelSpace
-from omle_jax.model.arrays import namespace
+from omle_jax.model.arrays import namespace, summed
 from omle_jax.model.family import Rows, refilled, rows_of
 
 # Odds of 20 to 1. A true product is then given up in about one run in 20, however long the run.
@@ -80,9 +80,11 @@ def marginal_log_likelihood(counts: Any) -> Any:
 
 def _with_factors(space: ModelSpace, counts: Rows) -> Rows:
     """Add the observations by state reached, and the rewards and endings by state left."""
-    table = counts["emission"]
-    table = table.reshape(*table.shape[:-1], len(space.template.spaces.observations), -1)
-    return {**counts, "sight": table.sum((-4, -1)), "outcome": table.sum((-3, -2))}
+    table, seen = counts["emission"], len(space.template.spaces.observations)
+    table = table.reshape(*table.shape[:-1], seen, -1)
+    # The inner sums shrink the table cheaply; the outer ones stop the compiler from repeating them.
+    sight, outcome = summed(table, -1).sum(-3), summed(table, -2).sum(-2)
+    return {**counts, "sight": sight, "outcome": outcome}
 
 
 def _shares(weights: Any) -> Any:

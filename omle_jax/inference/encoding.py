@@ -10,7 +10,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.model.arrays import AnyArray, is_traced, namespace
+from omle_jax.model.arrays import AnyArray, is_traced, namespace, summed
 from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes, check_episodes
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, nearest_reward, positions, show
@@ -47,7 +47,9 @@ def tables(model: POMDP) -> Tables:
     emission = step_emission(model)
     for axis, size in zip((-3, -2, -1), code_shape(model.spaces), strict=True):
         if size > emission.shape[axis]:
-            emission = xp.concatenate([emission, emission.sum(axis, keepdims=True)], axis)
+            emission = xp.concatenate(
+                [emission, xp.expand_dims(summed(emission, axis), axis)], axis
+            )
     emission = emission.reshape(*emission.shape[:4], -1)
     # Seeing nothing has probability 1 whatever the parameters are, so it carries no gradient.
     emission = xp.concatenate([emission[..., :-1], xp.ones_like(emission[..., -1:])], -1)

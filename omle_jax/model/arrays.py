@@ -42,6 +42,9 @@ def contract(pattern: str, *operands: Any) -> Any:
 def summed(values: Any, axis: int) -> Any:
     """A sum over a short axis. On a CPU it is written out, which joins the loop that makes
     `values`; a reduction there goes to a library that is up to ten times slower at these sizes.
+
+    Do not broadcast or index by the result unless it has been through a division or a reduction:
+    the compiler would repeat the sum for each use.
     """
     if is_traced(values) and 0 < values.shape[axis] <= 32 and jax.default_backend() == "cpu":
         return functools.reduce(operator.add, jnp.unstack(values, axis=axis))

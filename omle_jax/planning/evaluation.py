@@ -82,7 +82,7 @@ def controller_value(process: Dynamics, policy: Controller) -> Float[Array, ""]:
 
     def back_up(values: Float[Array, "N S"], inputs: tuple) -> tuple[Float[Array, "N S"], None]:
         step, probs, successor = inputs
-        ahead = expected(process, step, values[successor])
+        ahead = expected(process, step, values, successor)
         by_action = at_step(process.reward, step) + process.discount * ahead
         return (probs[..., None] * by_action).sum(1), None
 
@@ -94,13 +94,21 @@ def controller_value(process: Dynamics, policy: Controller) -> Float[Array, ""]:
 
 
 def expected(
-    process: Dynamics, step: Array, ahead: Float[Array, "N #A seen S"]
+    process: Dynamics, step: Array, values: Float[Array, "_ S"], successor: Int[Array, "N #A seen"]
 ) -> Float[Array, "N A S"]:
-    """Carry values of (what is seen, next state) back through one step, for every action."""
+    """Carry the values of each node's successors back through one step, for every action."""
     transition, emission = at_step(process.transition, step), at_step(process.emission, step)
     if emission.shape[1] > 1:
-        ahead = jnp.broadcast_to(ahead, (len(ahead), len(transition), *ahead.shape[2:]))
-        return contract("asty,nayt->nas", transition[..., None] * emission, ahead)
-    arrived = summed(jnp.swapaxes(emission[:, 0], 1, 2) * ahead, 2)
-    arrived = jnp.broadcast_to(arrived, (len(ahead), *transition.shape[:2]))
+        # The look-up is the large array, so it is made in the order that the product reads.
+        shape = len(transition), len(successor), successor.shape[2]
+        ahead = values[jnp.broadcast_to(jnp.swapaxes(successor, 0, 1), shape)]
+        joint = jnp.transpose(transition[..., None] * emission, (0, 3, 2, 1))
+        by_action = contract(
+            "ank,aks->ans",
+            ahead.reshape(*shape[:2], -1),
+            joint.reshape(shape[0], -1, values.shape[1]),
+        )
+        return jnp.swapaxes(by_action, 0, 1)
+    arrived = summed(jnp.swapaxes(emission[:, 0], 1, 2) * values[successor], 2)
+    arrived = jnp.broadcast_to(arrived, (len(successor), *transition.shape[:2]))
     return contract("ast,nat->nas", transition, arrived)

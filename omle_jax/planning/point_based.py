@@ -42,7 +42,7 @@ def replan(
         step, belief = inputs
         arrivals = _arrivals(process, step, belief)
         successor = _best(arrivals, vectors)
-        ahead = expected(process, step, vectors[successor])
+        ahead = expected(process, step, vectors, successor)
         by_action = at_step(process.reward, step) + process.discount * ahead
         action = (by_action * belief[:, None]).sum(-1).argmax(-1).astype(jnp.int32)
         vectors = jnp.take_along_axis(by_action, action[:, None, None], 1)[:, 0]
@@ -66,12 +66,11 @@ def softened(policy: Controller, share: Array | float) -> Controller:
 
 def _best(beliefs: Float[Array, "... S"], vectors: Float[Array, "N S"]) -> Int[Array, "..."]:
     """The index of each belief's best vector."""
-    # With the beliefs last, both steps run along them, several times faster than an `argmax`.
+    # With the beliefs last, both reductions run along them, several times faster than an `argmax`.
     scores = contract("ns,sb->nb", vectors, beliefs.reshape(-1, beliefs.shape[-1]).T)
-    top, best = scores[0], jnp.zeros(scores.shape[1], jnp.int32)
-    for index in range(1, len(scores)):
-        top, best = jnp.maximum(top, scores[index]), jnp.where(scores[index] > top, index, best)
-    return best.reshape(beliefs.shape[:-1])
+    order = jnp.arange(len(vectors), 0, -1, dtype=scores.dtype)[:, None]
+    first = jnp.where(scores < scores.max(0), 0, order).max(0)
+    return len(vectors) - first.astype(jnp.int32).reshape(beliefs.shape[:-1])
 
 
 def _arrivals(
