@@ -1,6 +1,6 @@
 """Fitting and intervals from logs.
 
-python benchmarks/offline.py mvad --table mvad.csv    # ten seeds
+python benchmarks/offline.py mvad --table mvad.csv    # twenty seeds
 python benchmarks/offline.py race --table mvad.csv    # beside hmmlearn, for up to 5 minutes
 python benchmarks/offline.py random                   # is the fit as likely as the truth?
 python benchmarks/offline.py coverage                 # do 95% intervals cover the true value?
@@ -16,6 +16,7 @@ from learning import FIRST_SEED
 import omle_jax as om
 
 MVAD_TARGET = -16250.1
+MVAD_SEEDS = range(2000, 2020)  # the informed starts were tuned on lower ones
 RACE_SECONDS = 300
 
 
@@ -26,7 +27,7 @@ def fitted(data, seed, **model_class):
 
 
 def mvad(data):
-    for seed in range(FIRST_SEED, FIRST_SEED + 10):
+    for seed in MVAD_SEEDS:
         print("seed {}: {:.2f} in {:.1f} s".format(seed, *fitted(data, seed, states=5)), flush=True)
 
 

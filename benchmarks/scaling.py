@@ -56,7 +56,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=7)
     parser.add_argument("--out", type=Path, default=records.RESULTS)
     options = parser.parse_args()
     raw = options.out / "scaling.jsonl"

@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 
 import omle_jax as om
 from omle_jax.inference import blocks
+from omle_jax.inference.packing import TILE, pack
 from omle_jax.model.arrays import replaced
 
 
@@ -45,8 +46,10 @@ def in_log_space(model, observations, actions):
 
 @pytest.fixture(params=["operators", "matrices"])
 def kernel(request, monkeypatch):
-    if request.param == "matrices":
-        monkeypatch.setattr(blocks, "_MOST_OPERATOR_STATES", 0)
+    if request.param == "operators":
+        yield
+        return
+    monkeypatch.setattr(blocks, "_MOST_OPERATOR_STATES", 0)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -214,3 +217,14 @@ def test_a_softmax_family_is_trained_by_its_logits():
     np.testing.assert_allclose(slopes.logits["transition"], expected, atol=1e-5)
     assert not slopes.logits["emission"].any()
     assert not slopes.template.emission.any()
+
+
+@pytest.mark.parametrize(("episodes", "actions"), [(1, 2), (33, 3), (200, 16), (70, 100)])
+def test_packing_gives_each_episode_its_own_slot_in_a_tile_of_its_action(episodes, actions):
+    taken = np.random.default_rng(0).integers(actions, size=(4, episodes), dtype=np.int32)
+    taken[0] = actions - 1
+    slot, episode, action = jax.device_get(jax.jit(pack, static_argnums=1)(taken, actions))
+    for step, chosen in enumerate(taken):
+        assert episode[step, slot[step]].tolist() == list(range(episodes))
+        assert (episode[step] < episodes).sum() == episodes
+        np.testing.assert_array_equal(action[step, slot[step] // TILE], chosen)
