@@ -170,10 +170,9 @@ class LikelihoodLearner(eqx.Module):
             space = replaced(space, factored=first if state.factored is None else state.factored)
         fits = state.fits
         for _ in range(times):
-            if fits is not None and space.factored is not None:
-                space = replaced(
-                    space, factored=factors.still_factored(space, take(fits.counts, 0))
-                )
+            counts = None if fits is None else take(fits, 0).counts
+            if counts is not None and space.factored is not None:
+                space = replaced(space, factored=factors.still_factored(space, counts))
             fits = population.refit(space, batch, fits, list(state.leaders), rng)
         assert fits is not None
         return Round(space, batch, fits, rng)
