@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 
 import omle_jax as om
 from omle_jax.inference import blocks
-from omle_jax.inference.packing import TILE, pack
+from omle_jax.inference.packing import pack
 from omle_jax.model.arrays import replaced
 
 
@@ -219,12 +219,14 @@ def test_a_softmax_family_is_trained_by_its_logits():
     assert not slopes.template.emission.any()
 
 
-@pytest.mark.parametrize(("episodes", "actions"), [(1, 2), (33, 3), (200, 16), (70, 100)])
+@pytest.mark.parametrize(("episodes", "actions"), [(1, 2), (33, 3), (600, 16), (70, 100)])
 def test_packing_gives_each_episode_its_own_slot_in_a_tile_of_its_action(episodes, actions):
     taken = np.random.default_rng(0).integers(actions, size=(4, episodes), dtype=np.int32)
     taken[0] = actions - 1
     slot, episode, action = jax.device_get(jax.jit(pack, static_argnums=1)(taken, actions))
+    tile = episode.shape[1] // action.shape[1]
+    assert episode.shape[1] <= 2 * episodes
     for step, chosen in enumerate(taken):
         assert episode[step, slot[step]].tolist() == list(range(episodes))
         assert (episode[step] < episodes).sum() == episodes
-        np.testing.assert_array_equal(action[step, slot[step] // TILE], chosen)
+        np.testing.assert_array_equal(action[step, slot[step] // tile], chosen)

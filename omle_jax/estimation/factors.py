@@ -11,14 +11,13 @@ from typing import Any
 
 import jax.scipy.special
 import numpy as np
-import scipy.special
 from jaxtyping import Bool
 
 from omle_jax.estimation.space import ModelSpace
 from omle_jax.model.arrays import namespace, summed
 from omle_jax.model.family import Rows, refilled, rows_of
 
-# Odds of 20 to 1. A true product is then given up in about one run in 20, however long the run.
+# The test is repeated every round and cannot be undone, so it asks for odds of 20 to 1.
 _REJECTION = math.log(20)
 _EMISSIONS = ("emission", "sight", "outcome")
 
@@ -73,6 +72,8 @@ def normalised(space: ModelSpace, counts: Rows) -> Rows:
 
 def marginal_log_likelihood(counts: Any) -> Any:
     """Of each row of counts, under a sparse Dirichlet prior that is worth one count."""
+    import scipy.special
+
     gammaln = (scipy if namespace(counts) is np else jax.scipy).special.gammaln
     share = 1 / counts.shape[-1]
     return (gammaln(counts + share) - math.lgamma(share)).sum(-1) - gammaln(counts.sum(-1) + 1)

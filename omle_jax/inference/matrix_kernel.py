@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from omle_jax.inference.encoding import Coded, Tables
-from omle_jax.inference.packing import TILE, Packing, pack
+from omle_jax.inference.packing import Packing, pack
 from omle_jax.inference.scaling import add_rows, capped, reciprocal, rows
 from omle_jax.model.arrays import EXACT, at_step
 
@@ -31,8 +31,10 @@ def scores(tables: Tables, coded: Coded) -> Float[Array, " B"]:
     return _chain(tables.initial, tables.transition, emission, index, packing, coded.steps)
 
 
-def _tiled(values: Float[Array, "P S"]) -> Float[Array, "tiles TILE S"]:
-    return values.reshape(-1, TILE, values.shape[1])
+def _tiled(
+    values: Float[Array, "P S"], action: Int[Array, " tiles"]
+) -> Float[Array, "tiles tile S"]:
+    return values.reshape(len(action), -1, values.shape[1])
 
 
 def _times(
@@ -43,7 +45,7 @@ def _times(
     """Each slot's row times the matrix of its action."""
     if action is None:
         return jnp.matmul(values, matrices[0], precision=EXACT)
-    product = jnp.matmul(_tiled(values), rows(matrices, action), precision=EXACT)
+    product = jnp.matmul(_tiled(values, action), rows(matrices, action), precision=EXACT)
     return product.reshape(values.shape)
 
 
@@ -100,7 +102,8 @@ def _backward(saved: tuple, weights: Array) -> tuple:
         if action is None:
             by_move = by_move.at[table, 0].add(jnp.matmul(belief.T, message, precision=EXACT))
         else:
-            pairs = jnp.einsum("kbs,kbt->kst", _tiled(belief), _tiled(message), precision=EXACT)
+            left, right = _tiled(belief, action), _tiled(message, action)
+            pairs = jnp.einsum("kbs,kbt->kst", left, right, precision=EXACT)
             by_move = by_move.at[table, action].add(pairs)
         ahead = _times(message, at_step(transposed, table), action)
         ahead = capped((ahead + ending[:, None]) * scale[:, None])

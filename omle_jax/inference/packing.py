@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-TILE = 32
+_LARGEST_TILE = 32
 _WORD = 32  # episodes whose actions are counted by the bits of one integer
 
 
@@ -40,7 +40,8 @@ def pack(taken: Int[Array, "L B"], actions: int) -> Packing:
     """A counting sort of every step, with each action's episodes starting a new tile."""
     length, size = taken.shape
     step, place = jnp.arange(length)[:, None], jnp.arange(size, dtype=jnp.int32)
-    words = -(-size // _WORD)
+    # Smaller tiles for few episodes, so that empty slots never outnumber them.
+    tile, words = min(max(size // actions, 1), _LARGEST_TILE), -(-size // _WORD)
     word, bit = taken * words + place // _WORD, 1 << (place % _WORD).astype(jnp.uint32)
     members = jnp.zeros((length, actions * words), jnp.uint32)
     members = members.at[step, word].add(
@@ -48,14 +49,14 @@ def pack(taken: Int[Array, "L B"], actions: int) -> Packing:
     )
     counts = jax.lax.population_count(members).astype(jnp.int32).reshape(length, actions, words)
     running = jnp.cumsum(counts, -1)
-    needed = -(-running[..., -1] // TILE)
+    needed = -(-running[..., -1] // tile)
     ends = jnp.cumsum(needed, 1)
-    first = ((ends - needed)[..., None] * TILE + running - counts).reshape(length, -1)
+    first = ((ends - needed)[..., None] * tile + running - counts).reshape(length, -1)
     earlier = jax.lax.population_count(_picked(members, word) & (bit - 1))
     slot = _picked(first, word) + earlier.astype(jnp.int32)
 
-    tiles = min((size + actions * (TILE - 1)) // TILE, size)
-    episode = jnp.full((length, tiles * TILE), size, jnp.int32)
+    tiles = (size + actions * (tile - 1)) // tile
+    episode = jnp.full((length, tiles * tile), size, jnp.int32)
     episode = episode.at[step, slot].set(place, mode="promise_in_bounds", unique_indices=True)
     return Packing(slot, episode, (jnp.arange(tiles)[:, None] >= ends[:, None, :-1]).sum(-1))
 
