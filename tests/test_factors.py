@@ -58,7 +58,12 @@ def test_only_the_action_whose_counts_are_no_product_is_freed():
     assert kept.tolist() == [True, False, False]
 
 
-def test_a_learner_finds_a_truth_that_is_no_product():
+def test_all_actions_are_freed_once_the_episodes_are_many():
+    counts = {"emission": 1000 * np.asarray(TIGER.emission)}
+    assert not factors.still_factored(space_with([True] * 3), counts).any()
+
+
+def test_a_learner_finds_a_truth_that_is_no_product_in_the_end():
     # A peek shows the state that it leaves, and stays there or swaps as its reward tells.
     moves = np.full((3, 2, 2), 0.5)
     emission = np.zeros((3, 2, 2, 2, 3))  # rewards -1, 0 and 1
@@ -70,6 +75,6 @@ def test_a_learner_finds_a_truth_that_is_no_product():
         [0.5, 0.5], moves, emission.reshape(3, 2, 2, 6),
         emission_given="move", reward_values=[-1, 0, 1], horizon=4,
     )  # fmt: skip
-    run = om.learn(truth, om.OMLE(states=2), episodes=120, key=jax.random.key(0), progress=False)
+    run = om.learn(truth, om.OMLE(states=2), episodes=2000, key=jax.random.key(0), progress=False)
     assert om.plan(truth).value == pytest.approx(1)
     assert run.value == pytest.approx(1, abs=0.05)

@@ -1,9 +1,10 @@
-"""Emissions by move as two factors, for as long as the episodes agree with that.
+"""Emissions by move as two factors, while the episodes are few and agree with that.
 
 In the textbook POMDP an observation depends on the action and the state reached, and a reward on
 the action and the state left. Such a model is an emission table by move whose rows are products.
 It has far fewer entries to explore, and can still give any state and action any expected reward.
-A learner starts from it, and frees an action's rows once their counts reject the product.
+A learner starts from it, and frees an action's rows once their counts reject the product. One that
+looks useless as a product may never be tried enough for that, so in the end all are freed.
 """
 
 import math
@@ -19,6 +20,7 @@ from omle_jax.model.family import Rows, refilled, rows_of
 
 # The test is repeated every round and cannot be undone, so it asks for odds of 20 to 1.
 _REJECTION = math.log(20)
+_STEPS_PER_ENTRY = 50  # of the full table, after which exploring all of it costs little
 _EMISSIONS = ("emission", "sight", "outcome")
 
 
@@ -33,6 +35,8 @@ def all_factored(space: ModelSpace) -> Bool[np.ndarray, "*steps A"] | None:
 def still_factored(space: ModelSpace, counts: Rows) -> Bool[np.ndarray, "*steps A"]:
     """The factored actions whose expected counts are not far likelier as a free table."""
     assert space.factored is not None
+    if counts["emission"].mean() > _STEPS_PER_ENTRY:
+        return np.zeros_like(space.factored)
     tables = _with_factors(space, {"emission": np.asarray(counts["emission"], float)})
     whole, sight, outcome = (
         marginal_log_likelihood(tables[name]).reshape(*space.factored.shape, -1).sum(-1)
