@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import omle_jax as om
 from omle_jax.cli.choices import model_class
-from omle_jax.cli.roster import make_learner
+from omle_jax.cli.registry import make_learner
 
 LIKELIHOOD_LEARNERS = [
     "omle",

@@ -8,19 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from omle_jax import learners as learners, plots as plots, problems as problems
+    from omle_jax.analysis.alignment import align as align
+    from omle_jax.analysis.operators import observable_operators as observable_operators
+    from omle_jax.analysis.projection import project as project
+    from omle_jax.analysis.revealing import revealing as revealing
     from omle_jax.environments.simulation import simulate as simulate
     from omle_jax.formats.pomdp_reader import read_pomdp as read_pomdp
     from omle_jax.formats.pomdp_writer import write_pomdp as write_pomdp
     from omle_jax.formats.tables import read_episodes as read_episodes
-    from omle_jax.frontend.fitting import fit as fit
-    from omle_jax.frontend.learning import learn as learn
-    from omle_jax.frontend.waiting import (
-        cautious as cautious,
-        choose_states as choose_states,
-        optimistic as optimistic,
-        plan as plan,
-        value_interval as value_interval,
-    )
     from omle_jax.inference.likelihood import log_likelihood as log_likelihood
     from omle_jax.inference.live import update_belief as update_belief
     from omle_jax.inference.posterior import (
@@ -30,19 +25,24 @@ if TYPE_CHECKING:
         viterbi as viterbi,
     )
     from omle_jax.learners.omle import OMLE as OMLE
-    from omle_jax.model.alignment import align as align
     from omle_jax.model.episodes import Episodes as Episodes
     from omle_jax.model.family import SoftmaxFamily as SoftmaxFamily
-    from omle_jax.model.operators import observable_operators as observable_operators
     from omle_jax.model.policy import Policy as Policy
     from omle_jax.model.pomdp import POMDP as POMDP
-    from omle_jax.model.projection import project as project
-    from omle_jax.model.revealing import revealing as revealing
     from omle_jax.model.task import Task as Task
     from omle_jax.planning.evaluation import evaluate as evaluate
+    from omle_jax.run.fitting import fit as fit
+    from omle_jax.run.learning import learn as learn
+    from omle_jax.run.waiting import (
+        cautious as cautious,
+        choose_states as choose_states,
+        optimistic as optimistic,
+        plan as plan,
+        value_interval as value_interval,
+    )
     from omle_jax.storage.archive import load as load, save as save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "POMDP": "model.pomdp",
@@ -50,29 +50,29 @@ _HOMES = {
     "Policy": "model.policy",
     "SoftmaxFamily": "model.family",
     "Task": "model.task",
-    "revealing": "model.revealing",
-    "project": "model.projection",
-    "observable_operators": "model.operators",
-    "align": "model.alignment",
+    "revealing": "analysis.revealing",
+    "project": "analysis.projection",
+    "observable_operators": "analysis.operators",
+    "align": "analysis.alignment",
     "log_likelihood": "inference.likelihood",
     "filter_beliefs": "inference.posterior",
     "smooth_beliefs": "inference.posterior",
     "viterbi": "inference.posterior",
     "predict": "inference.posterior",
     "update_belief": "inference.live",
-    "plan": "frontend.waiting",
+    "plan": "run.waiting",
     "evaluate": "planning.evaluation",
     "simulate": "environments.simulation",
     "read_pomdp": "formats.pomdp_reader",
     "write_pomdp": "formats.pomdp_writer",
     "read_episodes": "formats.tables",
-    "fit": "frontend.fitting",
-    "choose_states": "frontend.waiting",
-    "optimistic": "frontend.waiting",
-    "value_interval": "frontend.waiting",
-    "cautious": "frontend.waiting",
+    "fit": "run.fitting",
+    "choose_states": "run.waiting",
+    "optimistic": "run.waiting",
+    "value_interval": "run.waiting",
+    "cautious": "run.waiting",
     "OMLE": "learners.omle",
-    "learn": "frontend.learning",
+    "learn": "run.learning",
     "save": "storage.archive",
     "load": "storage.archive",
 }

@@ -11,8 +11,8 @@ import pytest
 from oracles import FORMS, random_model
 
 import omle_jax as om
+from omle_jax.base.arrays import replaced
 from omle_jax.learners.run import History, Run
-from omle_jax.model.arrays import replaced
 from omle_jax.storage.archive import read_archive, write_archive
 
 SAVED = Path(__file__).parent / "saved"

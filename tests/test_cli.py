@@ -15,7 +15,7 @@ import omle_jax as om
 from omle_jax.cli import learn as learn_command, pictures
 from omle_jax.cli.choices import model_class
 from omle_jax.cli.main import app
-from omle_jax.cli.roster import LEARNERS, make_learner
+from omle_jax.cli.registry import LEARNERS, make_learner
 
 
 class Outcome(NamedTuple):

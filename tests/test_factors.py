@@ -6,9 +6,9 @@ import pytest
 from scipy.stats import dirichlet_multinomial
 
 import omle_jax as om
-from omle_jax.estimation import factors, starts
-from omle_jax.estimation.space import model_space
-from omle_jax.model.arrays import replaced
+from omle_jax.base.arrays import replaced
+from omle_jax.families import factors, starts
+from omle_jax.families.space import model_space
 from omle_jax.model.symbols import as_learner_sees
 
 # Tiger as a learner sees it: 3 actions, 2 states, and 2 observations by 3 rewards.

@@ -7,7 +7,7 @@ from families import Coin, UnknownAccuracy
 from oracles import random_model
 
 import omle_jax as om
-from omle_jax.estimation import fitting
+from omle_jax.offline import fitting
 
 KEY = jax.random.key(0)
 TRUTH = om.POMDP(

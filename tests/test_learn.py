@@ -9,7 +9,7 @@ from bandits import Bandit, Failing, assert_same_run, stop_at
 from gymnasium.envs.toy_text import FrozenLakeEnv
 
 import omle_jax as om
-from omle_jax.frontend.progress import progress_bar
+from omle_jax.run.progress import progress_bar
 
 KEY = jax.random.key(0)
 TIGER = om.problems.tiger(horizon=3)

@@ -8,9 +8,9 @@ from oracles import FORMS, path_probabilities, random_model, random_tables
 from scipy.special import logsumexp
 
 import omle_jax as om
+from omle_jax.base.arrays import replaced
 from omle_jax.inference import blocks
 from omle_jax.inference.packing import pack
-from omle_jax.model.arrays import replaced
 
 
 def total(model, data):

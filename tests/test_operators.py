@@ -6,7 +6,7 @@ import pytest
 from oracles import path_probabilities, random_model, random_tables
 
 import omle_jax as om
-from omle_jax.model.operators import one_step_operators
+from omle_jax.analysis.operators import one_step_operators
 
 CASES = [(2, 3, 1), (3, 3, 1), (3, 2, 2), (3, 2, 3)]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import omle_jax as om
-from omle_jax.model.display import Summarised
+from omle_jax.base.display import Summarised
 
 API = (Path(__file__).resolve().parents[1] / "docs/api.md").read_text("utf-8")
 LISTED = set(re.findall(r"`om\.([\w.]+)`", API))

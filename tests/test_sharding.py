@@ -11,14 +11,14 @@ import pytest
 from oracles import random_model
 
 import omle_jax as om
-from omle_jax.estimation import starts
-from omle_jax.estimation.ascent import Manner, ascend
-from omle_jax.estimation.em import expectation_maximisation
-from omle_jax.estimation.evidence import growing_batch
-from omle_jax.estimation.goals import BestPolicy
-from omle_jax.estimation.space import around, constrained, valued
+from omle_jax.families import starts
+from omle_jax.families.space import around, constrained, valued
 from omle_jax.model.dynamics import dynamics
 from omle_jax.planning.point_based import blank_sketch, replan
+from omle_jax.search.ascent import Manner, ascend
+from omle_jax.search.em import expectation_maximisation
+from omle_jax.search.evidence import growing_batch
+from omle_jax.search.goals import BestPolicy
 
 
 def results(*argument_lists):

@@ -4,9 +4,9 @@ from typing import Any
 
 import equinox as eqx
 
-from omle_jax.cli.roster import MODEL_CLASS
+from omle_jax.analysis.revealing import revealing
+from omle_jax.cli.registry import MODEL_CLASS
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.revealing import revealing
 from omle_jax.model.symbols import emitting, learner_spaces
 
 WINDOWS = (1, 2, 3)

@@ -4,11 +4,11 @@ import textwrap
 
 import numpy as np
 
+from omle_jax.analysis.revealing import revealing
 from omle_jax.cli.choices import CLEARLY_REVEALING, WINDOWS, model_class
 from omle_jax.cli.sources import open_source
 from omle_jax.cli.terminal import Result, facts
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.revealing import revealing
 from omle_jax.model.symbols import has_reward, learner_spaces
 
 _LARGE = 30  # states

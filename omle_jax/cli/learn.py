@@ -12,14 +12,14 @@ import jax
 
 from omle_jax.cli import sources
 from omle_jax.cli.choices import model_class
-from omle_jax.cli.roster import make_learner, settings_of
+from omle_jax.cli.registry import make_learner, settings_of
 from omle_jax.cli.terminal import Result, facts, say
-from omle_jax.frontend.learning import learn, round_note
 from omle_jax.learners.driver import Metrics
 from omle_jax.learners.run import Run
 from omle_jax.model.pomdp import POMDP, with_task
 from omle_jax.model.symbols import has_reward
 from omle_jax.problems.catalogue import build
+from omle_jax.run.learning import learn, round_note
 from omle_jax.storage.archive import RUN_FILE
 from omle_jax.storage.folder import METRICS_FILE
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from omle_jax.cli.roster import LEARNERS
+from omle_jax.cli.registry import LEARNERS
 from omle_jax.cli.terminal import run_command
 
 app = typer.Typer(

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from omle_jax.base.arrays import replaced
+from omle_jax.base.checks import check_horizon
+from omle_jax.base.keys import generator
 from omle_jax.environments.gym_lanes import open_lanes
 from omle_jax.environments.gym_spaces import values_of
 from omle_jax.environments.sampling import Controller
-from omle_jax.model.arrays import replaced
-from omle_jax.model.checks import check_horizon
 from omle_jax.model.episodes import TERMINATED, UNSEEN, WENT_ON, Episodes
-from omle_jax.model.keys import generator
 from omle_jax.model.policy import Policy, check_policy, in_spaces
 from omle_jax.model.pomdp import Reward, reward_table
 from omle_jax.model.spaces import Spaces, as_label, as_reward_values, nearest_reward, show

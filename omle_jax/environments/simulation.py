@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from omle_jax.base.checks import check_count, check_discount, check_key, check_memory
 from omle_jax.environments.source import check_declaration
 from omle_jax.environments.tabular import Simulator
-from omle_jax.model.checks import check_count, check_discount, check_key, check_memory
 from omle_jax.model.episodes import Episodes, reindexed
 from omle_jax.model.policy import Policy, check_policy
 from omle_jax.model.pomdp import POMDP, Reward, with_task

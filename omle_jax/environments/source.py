@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from omle_jax.base.arrays import float_type
+from omle_jax.base.checks import check_count, check_memory
 from omle_jax.environments.tabular import Simulator
-from omle_jax.model.arrays import float_type
-from omle_jax.model.checks import check_count, check_memory
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP, Reward, with_task

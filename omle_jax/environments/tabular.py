@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from omle_jax.base.arrays import at_step, float_type, is_traced
+from omle_jax.base.checks import check_memory
+from omle_jax.base.keys import generator
 from omle_jax.environments.sampling import Controller, draw
-from omle_jax.model.arrays import at_step, float_type, is_traced
-from omle_jax.model.checks import check_memory
 from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes
-from omle_jax.model.keys import generator
 from omle_jax.model.policy import Policy, check_policy, in_spaces
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, as_reward_values, nearest_reward, show

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from omle_jax.base.arrays import at_step
+from omle_jax.base.checks import check_memory
 from omle_jax.formats.pomdp_syntax import MAX_CELLS, MAX_COUNT
 from omle_jax.formats.pomdp_tables import squeezed
-from omle_jax.model.arrays import at_step
-from omle_jax.model.checks import check_memory
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Labels
 from omle_jax.model.symbols import has_reward, opening_emission, stacked, step_emission, step_reward

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from omle_jax.base.checks import ROW_SUM_TOLERANCE, check_discount, check_horizon, check_memory
 from omle_jax.formats.pomdp_header import Axis, Header, only, read_header, read_start
 from omle_jax.formats.pomdp_syntax import (
     MAX_CELLS,
@@ -14,7 +15,6 @@ from omle_jax.formats.pomdp_syntax import (
     statements,
 )
 from omle_jax.formats.pomdp_tables import normalised, squeezed
-from omle_jax.model.checks import ROW_SUM_TOLERANCE, check_discount, check_horizon, check_memory
 from omle_jax.model.pomdp import POMDP
 
 # However many rounded entries a row has, its sum may be no further than this from 1.

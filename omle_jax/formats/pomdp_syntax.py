@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omle_jax.model.arrays import float_type
+from omle_jax.base.arrays import float_type
 
 MAX_BYTES = 200_000_000
 MAX_COUNT = 100_000

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from omle_jax.model.arrays import float_type
+from omle_jax.base.arrays import float_type
 
 
 def normalised(table: np.ndarray) -> np.ndarray:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from omle_jax.base.arrays import float_type, is_traced
 from omle_jax.formats.atomic import replacing
 from omle_jax.formats.pomdp_conversion import Tables, convert
 from omle_jax.formats.pomdp_syntax import MAX_BYTES, RESERVED
 from omle_jax.formats.pomdp_tables import normalised
-from omle_jax.model.arrays import float_type, is_traced
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import Labels
 

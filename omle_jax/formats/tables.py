@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from omle_jax.base.arrays import replaced
+from omle_jax.base.checks import check_memory
 from omle_jax.formats.table_sources import Column, read_columns
 from omle_jax.formats.table_values import (
     read_flags,
@@ -14,8 +16,6 @@ from omle_jax.formats.table_values import (
     read_numbers,
     read_rewards,
 )
-from omle_jax.model.arrays import replaced
-from omle_jax.model.checks import check_memory
 from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, nearest_reward, show

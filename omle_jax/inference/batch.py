@@ -8,10 +8,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
+from omle_jax.base.arrays import AnyArray, float_type, take
 from omle_jax.inference import sharding
 from omle_jax.inference.blocks import total_and_gradient
 from omle_jax.inference.encoding import Coded, Tables, tables
-from omle_jax.model.arrays import AnyArray, float_type, take
 from omle_jax.model.pomdp import POMDP
 
 

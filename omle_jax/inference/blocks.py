@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from omle_jax.base.arrays import take
 from omle_jax.inference import matrix_kernel, merging
 from omle_jax.inference.encoding import Coded, Tables
 from omle_jax.inference.operator_kernel import chain, indices, operators
 from omle_jax.inference.scaling import rows
-from omle_jax.model.arrays import take
 
 # A kernel scores one block: (its parameters, the block) -> [B, M].
 Kernel = Callable[[Any, Coded], Array]

@@ -10,7 +10,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.model.arrays import AnyArray, is_traced, namespace, summed
+from omle_jax.base.arrays import AnyArray, is_traced, namespace, summed
 from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes, check_episodes
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, nearest_reward, positions, show

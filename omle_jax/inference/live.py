@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from omle_jax.base.checks import as_table, check_count, check_distributions
 from omle_jax.inference.encoding import code_shape, tables
 from omle_jax.inference.posterior import step_operator
-from omle_jax.model.checks import as_table, check_count, check_distributions
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.symbols import emitting
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from omle_jax.base.arrays import EXACT, at_step
 from omle_jax.inference.encoding import Coded, Tables
 from omle_jax.inference.packing import Packing, pack
 from omle_jax.inference.scaling import add_rows, capped, reciprocal, rows
-from omle_jax.model.arrays import EXACT, at_step
 
 
 def scores(tables: Tables, coded: Coded) -> Float[Array, " B"]:

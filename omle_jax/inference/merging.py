@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from omle_jax.base.arrays import EXACT
 from omle_jax.inference.operator_kernel import Operators
-from omle_jax.model.arrays import EXACT
 
 _MOST_ENTRIES = 2**17  # of the merged table, so that it stays in a core's own cache
 _USES_PER_ENTRY = 16  # of a merged operator, at least, to repay building it

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from omle_jax.base.arrays import summed
 from omle_jax.inference.encoding import Coded, Tables
 from omle_jax.inference.scaling import add_rows, capped, reciprocal, rows
-from omle_jax.model.arrays import summed
 
 Operators = Float[Array, "operators S S M"]
 Beliefs = Float[Array, "B S M"]

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from omle_jax.base.arrays import at_step, contract
 from omle_jax.inference.encoding import Coded, Tables, encode, tables
 from omle_jax.inference.scaling import reciprocal
-from omle_jax.model.arrays import at_step, contract
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.symbols import emitting, step_emission

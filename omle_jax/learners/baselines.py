@@ -2,16 +2,16 @@
 
 import equinox as eqx
 
-from omle_jax.estimation.sampling import posterior_draw
+from omle_jax.base.arrays import replaced, take
+from omle_jax.base.checks import check_count, check_number
 from omle_jax.learners.budget import exploiting
 from omle_jax.learners.commit import default_share
 from omle_jax.learners.likelihood_based import LikelihoodLearner, Round, State
 from omle_jax.learners.protocol import Proposal
-from omle_jax.model.arrays import replaced, take
-from omle_jax.model.checks import check_count, check_number
 from omle_jax.model.policy import Policy
 from omle_jax.planning.solver import quick_plan
 from omle_jax.planning.wandering import wandering_policy
+from omle_jax.search.sampling import posterior_draw
 
 
 class Greedy(LikelihoodLearner):

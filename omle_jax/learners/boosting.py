@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
+from omle_jax.base.arrays import replaced
+from omle_jax.base.checks import check_count, check_key
 from omle_jax.environments.simulation import episode_returns
 from omle_jax.learners.budget import check_learner, exploiting, within
 from omle_jax.learners.protocol import Learner, Proposal, Recommendation
-from omle_jax.model.arrays import replaced
-from omle_jax.model.checks import check_count, check_key
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from omle_jax.base.keys import seed_of
 from omle_jax.environments.simulation import episode_returns
 from omle_jax.environments.source import Environment
 from omle_jax.inference.sharding import spans_processes
@@ -15,7 +16,6 @@ from omle_jax.learners.protocol import Learner, Proposal
 from omle_jax.learners.run import History, Run
 from omle_jax.learners.scoring import Referee
 from omle_jax.model.episodes import Episodes
-from omle_jax.model.keys import seed_of
 from omle_jax.model.task import Task
 
 Metrics = dict[str, Any]

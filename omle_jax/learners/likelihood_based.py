@@ -8,10 +8,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from omle_jax.estimation import factors, population, starts
-from omle_jax.estimation.em import Climb
-from omle_jax.estimation.evidence import growing_batch
-from omle_jax.estimation.space import (
+from omle_jax.analysis.revealing import MAX_WINDOW, revealing
+from omle_jax.base.arrays import replaced, take
+from omle_jax.base.checks import check_count, check_number
+from omle_jax.base.keys import seed_of
+from omle_jax.families import factors, starts
+from omle_jax.families.space import (
     ModelSpace,
     Parameters,
     check_class,
@@ -23,18 +25,17 @@ from omle_jax.estimation.space import (
 from omle_jax.inference import sharding
 from omle_jax.inference.batch import Batch
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.arrays import replaced, take
-from omle_jax.model.checks import check_count, check_number
 from omle_jax.model.episodes import Episodes, check_episodes
-from omle_jax.model.keys import seed_of
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given
-from omle_jax.model.revealing import MAX_WINDOW, revealing
 from omle_jax.model.spaces import match
 from omle_jax.model.symbols import emitting
 from omle_jax.model.task import Task
 from omle_jax.planning.solver import sized_plan
+from omle_jax.search import population
+from omle_jax.search.em import Climb
+from omle_jax.search.evidence import growing_batch
 
 _FINAL_REFITS = 4
 _SECOND_OPINIONS = 0.02

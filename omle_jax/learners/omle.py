@@ -7,19 +7,19 @@ from typing import Literal
 import equinox as eqx
 import numpy as np
 
+from omle_jax.base.arrays import take
+from omle_jax.base.checks import check_number
 from omle_jax.environments.simulation import episode_returns
-from omle_jax.estimation.confidence import Found, search
-from omle_jax.estimation.goals import BestPolicy
-from omle_jax.estimation.space import ModelSpace
+from omle_jax.families.space import ModelSpace
 from omle_jax.inference import sharding
 from omle_jax.learners.likelihood_based import LikelihoodLearner, Round, State
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.arrays import take
-from omle_jax.model.checks import check_number
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy, then_uniform
 from omle_jax.planning.evaluation import host_value
 from omle_jax.planning.solver import quick_plan
+from omle_jax.search.confidence import Found, search
+from omle_jax.search.goals import BestPolicy
 
 _FAILURE_PROBABILITY = 0.05  # the theorems' δ
 _TIES = 0.005  # values this close to the best, as a share of it, count as equal

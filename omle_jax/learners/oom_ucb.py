@@ -6,22 +6,22 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from omle_jax.estimation import starts
-from omle_jax.estimation.confidence import annealed, verified
-from omle_jax.estimation.goals import BestPolicy
-from omle_jax.estimation.moments import Moments, moment_score, no_moments
-from omle_jax.estimation.penalty import penalised_ascent
-from omle_jax.estimation.space import ModelSpace, Parameters, constrained, model_space, valued
+from omle_jax.analysis.revealing import revealing
+from omle_jax.base.arrays import float_type, replaced, take
+from omle_jax.base.checks import check_count, check_number
+from omle_jax.base.keys import seed_of
+from omle_jax.families import starts
+from omle_jax.families.space import ModelSpace, Parameters, constrained, model_space, valued
 from omle_jax.inference.encoding import encode
+from omle_jax.learners.moments import Moments, moment_score, no_moments
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.arrays import float_type, replaced, take
-from omle_jax.model.checks import check_count, check_number
 from omle_jax.model.episodes import Episodes
-from omle_jax.model.keys import seed_of
 from omle_jax.model.policy import Policy
-from omle_jax.model.revealing import revealing
 from omle_jax.model.task import Task
 from omle_jax.planning.solver import quick_plan
+from omle_jax.search.confidence import annealed, verified
+from omle_jax.search.goals import BestPolicy
+from omle_jax.search.penalty import penalised_ascent
 
 _STARTS, _STAGES, _STEPS = 8, 16, 8
 # A few counts have heavier tails than √k allows for, and would put the truth outside the set.

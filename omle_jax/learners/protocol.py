@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import jax
 
-from omle_jax.model.checks import check_count
-from omle_jax.model.display import Summarised
+from omle_jax.base.checks import check_count
+from omle_jax.base.display import Summarised
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy, check_policy
 from omle_jax.model.pomdp import POMDP

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from omle_jax.model.arrays import contract, namespace
+from omle_jax.base.arrays import contract, namespace
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import opening_emission, stacked, step_emission, step_reward
 

@@ -9,8 +9,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
-from omle_jax.model.arrays import replaced
-from omle_jax.model.display import Summarised
+from omle_jax.base.arrays import replaced
+from omle_jax.base.display import Summarised
 from omle_jax.model.sequences import entry_count, index_arrays, reward_array
 from omle_jax.model.spaces import Labels, Spaces, as_label, as_reward_values, positions, show
 

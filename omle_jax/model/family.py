@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from omle_jax.model.arrays import namespace, replaced
-from omle_jax.model.checks import check_count, check_horizon, check_memory
-from omle_jax.model.display import Summarised
-from omle_jax.model.keys import generator
+from omle_jax.base.arrays import namespace, replaced
+from omle_jax.base.checks import check_count, check_horizon, check_memory
+from omle_jax.base.display import Summarised
+from omle_jax.base.keys import generator
 from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given, check_model
 from omle_jax.model.spaces import Spaces, as_labels
 

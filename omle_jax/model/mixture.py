@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.model.arrays import replaced
+from omle_jax.base.arrays import replaced
 from omle_jax.model.pomdp import POMDP
 
 

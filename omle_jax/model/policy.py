@@ -7,10 +7,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from omle_jax.model.arrays import float_type, namespace, replaced
-from omle_jax.model.checks import check_horizon
-from omle_jax.model.display import Summarised
-from omle_jax.model.keys import generator
+from omle_jax.base.arrays import float_type, namespace, replaced
+from omle_jax.base.checks import check_horizon
+from omle_jax.base.display import Summarised
+from omle_jax.base.keys import generator
 from omle_jax.model.spaces import Spaces, match, nearest_reward, show
 
 

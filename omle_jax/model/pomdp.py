@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from omle_jax.model.arrays import is_traced, replaced
-from omle_jax.model.checks import as_table, check_discount, check_distributions, check_horizon
-from omle_jax.model.display import Summarised
+from omle_jax.base.arrays import is_traced, replaced
+from omle_jax.base.checks import as_table, check_discount, check_distributions, check_horizon
+from omle_jax.base.display import Summarised
 from omle_jax.model.shapes import Shapes
 from omle_jax.model.spaces import Labels, Spaces, as_label, as_labels, as_reward_values, show
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.model.checks import check_memory
+from omle_jax.base.checks import check_memory
 from omle_jax.model.spaces import (
     Labels,
     Spaces,

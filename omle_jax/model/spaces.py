@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.model.arrays import namespace
+from omle_jax.base.arrays import namespace
 
 # A `range` stands for plain indices: things that were never given labels.
 Labels = Sequence[Hashable]

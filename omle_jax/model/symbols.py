@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.model.arrays import is_traced, namespace, replaced
+from omle_jax.base.arrays import is_traced, namespace, replaced
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, as_reward_values, nearest_reward, show
 

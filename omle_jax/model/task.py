@@ -6,8 +6,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from omle_jax.model.checks import check_count, check_discount, check_horizon
-from omle_jax.model.display import Summarised
+from omle_jax.base.checks import check_count, check_discount, check_horizon
+from omle_jax.base.display import Summarised
 from omle_jax.model.pomdp import Reward, reward_table
 from omle_jax.model.spaces import Spaces, as_labels, as_reward_values, show
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.model.arrays import AnyArray, at_step, contract, summed
+from omle_jax.base.arrays import AnyArray, at_step, contract, summed
 from omle_jax.model.dynamics import Dynamics, dynamics
 from omle_jax.model.policy import Policy, check_policy, in_spaces
 from omle_jax.model.pomdp import POMDP, Reward, check_model, with_task

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from omle_jax.model.arrays import float_type
+from omle_jax.base.arrays import float_type
 from omle_jax.model.policy import Policy
 from omle_jax.model.spaces import Spaces
 from omle_jax.planning.steps import IMPOSSIBLE, Branches, Step, best_match

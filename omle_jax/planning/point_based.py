@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from omle_jax.model.arrays import at_step, contract
+from omle_jax.base.arrays import at_step, contract
 from omle_jax.model.dynamics import Dynamics
 from omle_jax.planning.evaluation import Controller, expected
 

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from omle_jax.model.arrays import is_traced
-from omle_jax.model.checks import check_count, check_memory, check_number
-from omle_jax.model.display import Summarised
+from omle_jax.base.arrays import is_traced
+from omle_jax.base.checks import check_count, check_memory, check_number
+from omle_jax.base.display import Summarised
 from omle_jax.model.dynamics import Dynamics, dynamics
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP, Reward, step_tables, with_task

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from omle_jax.model.arrays import at_step
+from omle_jax.base.arrays import at_step
 from omle_jax.model.dynamics import Dynamics
 
 # Below this, dividing by a branch's probability could overflow; it adds nothing to any value.

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from omle_jax.model.arrays import float_type
+from omle_jax.base.arrays import float_type
 from omle_jax.model.dynamics import dynamics
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP

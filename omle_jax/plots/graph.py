@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from omle_jax.model.checks import check_count
+from omle_jax.base.checks import check_count
 from omle_jax.model.policy import Policy, check_policy
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.plots.canvas import AS_TYPED, axes, named, text_of

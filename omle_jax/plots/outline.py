@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from omle_jax.model.arrays import at_step
+from omle_jax.base.arrays import at_step
 from omle_jax.model.policy import Policy, in_spaces
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import emitting, opening_emission, stacked, step_emission

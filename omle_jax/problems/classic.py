@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.model.arrays import is_traced
-from omle_jax.model.checks import check_number
+from omle_jax.base.arrays import is_traced
+from omle_jax.base.checks import check_number
 from omle_jax.model.pomdp import POMDP
 
 

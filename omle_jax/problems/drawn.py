@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.model.checks import check_count, check_horizon, check_memory, check_number
+from omle_jax.analysis.revealing import revealing
+from omle_jax.base.checks import check_count, check_horizon, check_memory, check_number
 from omle_jax.model.dynamics import dynamics
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.revealing import revealing
 from omle_jax.planning.solver import plan
 from omle_jax.problems.locks import problem_generator
 

@@ -9,9 +9,9 @@ import gymnasium
 import jax
 import numpy as np
 
+from omle_jax.base.checks import check_count
 from omle_jax.environments.gym_player import WRAPPED, Wrapped
 from omle_jax.environments.tabular import Simulator
-from omle_jax.model.checks import check_count
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.problems.catalogue import BUILDERS, is_drawn
 

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from omle_jax.model.checks import check_count, check_horizon, check_memory, check_number
-from omle_jax.model.keys import generator
+from omle_jax.base.checks import check_count, check_horizon, check_memory, check_number
+from omle_jax.base.keys import generator
 from omle_jax.model.pomdp import POMDP
 
 _GOOD_BAD = ("good", "bad")

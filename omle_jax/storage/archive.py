@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from omle_jax.base.checks import check_memory
 from omle_jax.formats.atomic import replacing
-from omle_jax.model.checks import check_memory
 from omle_jax.storage.records import Record, Saved, from_record, to_record
 
 FORMAT, VERSION = "omle_jax", 1

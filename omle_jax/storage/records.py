@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from omle_jax.base.arrays import replaced
+from omle_jax.base.checks import check_distributions
 from omle_jax.learners.run import History, Run
-from omle_jax.model.arrays import replaced
-from omle_jax.model.checks import check_distributions
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP

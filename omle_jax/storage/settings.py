@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from omle_jax.base.arrays import float_type, replaced
+from omle_jax.base.keys import seed_of
 from omle_jax.inference.sharding import spans_processes
-from omle_jax.model.arrays import float_type, replaced
-from omle_jax.model.keys import seed_of
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task
 

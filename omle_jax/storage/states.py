@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from omle_jax import __version__
-from omle_jax.model.arrays import replaced
+from omle_jax.base.arrays import replaced
 
 Arrays = dict[str, np.ndarray]
 

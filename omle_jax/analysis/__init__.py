@@ -1,0 +1,1 @@
+"""Properties of one model: revealing strength, its projection, operators and alignment."""

@@ -1,0 +1,101 @@
+"""Checks of users' input. They run on the host, because JAX clamps a bad index silently."""
+
+import math
+import numbers
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from omle_jax.base.arrays import float_type, is_traced
+
+MAX_HORIZON = 100_000
+ROW_SUM_TOLERANCE = 1e-4
+
+
+def check_count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    """Return `value` as an int, refusing anything but a whole number in range."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if most is not None and int(value) > most:
+        raise ValueError(f"{name} is {value:,}, but the limit is {most:,}")
+    return int(value)
+
+
+def check_number(name: str, value: Any, least: float = 0.0, most: float = math.inf) -> float:
+    """Return `value` as a float, refusing anything but a finite number in range."""
+    number = np.asarray(value)
+    is_number = number.shape == () and number.dtype.kind in "fiu" and np.isfinite(number)
+    if not (is_number and least <= number <= most):
+        span = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise ValueError(f"{name} must be a number {span}, not {value!r}")
+    return float(number)
+
+
+def check_horizon(horizon: Any) -> int:
+    """Return a horizon, in actions, refusing an absurd one."""
+    return check_count("horizon", horizon, most=MAX_HORIZON)
+
+
+def check_discount(discount: Any) -> Any:
+    """Return a discount from 0 to 1; a traced one passes unchecked."""
+    return discount if is_traced(discount) else check_number("discount", discount, most=1.0)
+
+
+def check_key(key: Any) -> jax.Array:
+    """Return a typed JAX key, from either of JAX's two kinds."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
+        return key
+    if dtype == np.uint32 and shape == (2,):
+        return jax.random.wrap_key_data(key)
+    raise ValueError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}")
+
+
+def check_memory(what: str, size: float) -> None:
+    """Refuse work that needs more than this machine's memory; `size` is an estimate in bytes."""
+    if not hasattr(os, "sysconf"):
+        return
+    have = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > have:
+        raise ValueError(
+            f"{what} needs about {size / 1e9:,.1f} GB, and this machine has {have / 1e9:,.1f} GB"
+        )
+
+
+def place(name: str, index: Any) -> str:
+    """An entry's name as the user would index it: `transition[0, 2]`."""
+    return f"{name}[{', '.join(str(int(i)) for i in index)}]" if len(index) else name
+
+
+def as_table(name: str, values: Any) -> Any:
+    """Return finite floats: a NumPy array, or a JAX one if they are traced."""
+    if is_traced(values):
+        return jnp.asarray(values) * 1.0
+    try:
+        with np.errstate(over="ignore"):
+            table = np.array(values, dtype=float_type())
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if not np.isfinite(table).all():
+        index = tuple(np.argwhere(~np.isfinite(table))[0])
+        raise ValueError(f"{place(name, index)} is {table[index]}; it must be a finite number")
+    return table
+
+
+def check_distributions(name: str, table: Any) -> None:
+    """Refuse a table whose rows, along the last axis, are not probability distributions."""
+    if is_traced(table):
+        return
+    if (table < 0).any():
+        index = tuple(np.argwhere(table < 0)[0])
+        raise ValueError(f"{place(name, index)} is {table[index]:g}, a negative probability")
+    sums = np.asarray(table.sum(-1, dtype=np.float64))
+    wrong = np.abs(sums - 1) > ROW_SUM_TOLERANCE
+    if wrong.any():
+        index = tuple(np.argwhere(wrong)[0])
+        raise ValueError(
+            f"{place(name, index)} sums to {sums[index]:.6g}, not 1 (the last axis must sum to 1)"
+        )

@@ -1,1 +1,0 @@
-"""Searches over models: fitting, and optimism or caution within a confidence set."""

@@ -1,0 +1,1 @@
+"""What a fixed log supports: fits, intervals, and optimistic or cautious policies."""

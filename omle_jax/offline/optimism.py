@@ -1,0 +1,72 @@
+"""The best model that a log still allows, and its policy."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from omle_jax.analysis.revealing import revealing
+from omle_jax.base.checks import check_number
+from omle_jax.base.display import Summarised
+from omle_jax.model.episodes import Episodes
+from omle_jax.model.policy import Policy
+from omle_jax.model.pomdp import POMDP, EmissionGiven, Reward
+from omle_jax.offline.confidence_set import LoggedSet
+from omle_jax.planning.solver import sized_plan
+from omle_jax.search.goals import BestPolicy
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Optimistic(Summarised):
+    """What `optimistic` returns.
+
+    Attributes:
+        model: A model that was verified to lie in the confidence set.
+        policy: Its plan.
+        value: That policy's exact expected return in that model.
+        gap: How far the model's log-likelihood is below the best found, in nats; at most `beta`.
+        sigma: The model's revealing strength; at least `alpha`.
+    """
+
+    model: POMDP
+    policy: Policy
+    value: float
+    gap: float
+    sigma: float
+
+    def _facts(self) -> dict[str, Any]:
+        return {"value": self.value, "likelihood gap": self.gap, "sigma": self.sigma}
+
+
+def optimistic(
+    data: Episodes,
+    *,
+    beta: float,
+    key: jax.Array,
+    states: int | None = None,
+    alpha: float = 0.0,
+    window: int = 1,
+    stationary: bool = True,
+    emission_given: EmissionGiven | None = None,
+    family: Any = None,
+    horizon: int | None = None,
+    discount: float | None = None,
+    reward: Reward | None = None,
+) -> Optimistic:
+    """One round of OMLE's search: the model and policy of highest value in the confidence set.
+
+    The set holds the `alpha`-revealing models whose log-likelihood is within `beta` nats of the
+    best such model's. The search is local, from many starts, so its value is a lower bound on the
+    true maximum. The model class is given as for `fit`, and the task as for `plan`; `horizon`
+    defaults to the longest episode's.
+    """
+    beta = check_number("beta", beta)
+    logged = LoggedSet(
+        data, key, alpha=alpha, window=window, horizon=horizon, discount=discount, reward=reward,
+        states=states, stationary=stationary, emission_given=emission_given, family=family,
+    )  # fmt: skip
+    space, fitted_value = logged.space, sized_plan(logged.fitted).value
+    found = logged.extreme(BestPolicy.for_space(space), beta, fitted_value)
+    planned, model = sized_plan(space.seen(found.parameters)), space.public(found.parameters)
+    gap = found.reference - found.score
+    return Optimistic(model, planned.policy, planned.value, gap, revealing(model, window))

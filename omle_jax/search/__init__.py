@@ -1,0 +1,1 @@
+"""Searches over a population of models: the best fit, and the best value near it."""
