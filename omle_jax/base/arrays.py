@@ -1,6 +1,5 @@
 """Helpers for code that runs both on the host and under a JAX transformation."""
 
-import copy
 import functools
 import operator
 from typing import Any, TypeAlias, TypeVar
@@ -58,9 +57,9 @@ def at_step(table: Any, step: Any) -> Any:
 
 def replaced(module: Module, **fields: Any) -> Module:
     """An unchecked copy of an immutable module with some fields changed, static ones too."""
-    result = copy.copy(module)
-    for name, value in fields.items():
-        object.__setattr__(result, name, value)
+    # `copy.copy` would leave the copy in Equinox's table of modules being built, for good.
+    result = object.__new__(type(module))
+    vars(result).update(vars(module), **fields)
     return result
 
 

@@ -1,8 +1,8 @@
 """Checks of users' input. They run on the host, because JAX clamps a bad index silently."""
 
+import contextlib
 import math
 import numbers
-import os
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from omle_jax.base.arrays import float_type, is_traced
+from omle_jax.base.memory import memory_limit
 
 MAX_HORIZON = 100_000
 ROW_SUM_TOLERANCE = 1e-4
@@ -49,19 +50,24 @@ def check_key(key: Any) -> jax.Array:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) and shape == ():
         return key
-    if dtype == np.uint32 and shape == (2,):
-        return jax.random.wrap_key_data(key)
+    if dtype == np.uint32 and shape is not None and len(shape) == 1:
+        with contextlib.suppress(TypeError):  # the default generator's keys have another length
+            return jax.random.wrap_key_data(key)
     raise ValueError(f"key must be one JAX key, such as jax.random.key(0), not {key!r}")
 
 
+def check_concrete(name: str, instead: str, *arguments: Any) -> None:
+    """Refuse a call that runs on the host if an argument is traced; `instead` says what to use."""
+    if is_traced(arguments):
+        raise ValueError(f"{name} cannot be traced by jit, vmap or grad; {instead}")
+
+
 def check_memory(what: str, size: float) -> None:
-    """Refuse work that needs more than this machine's memory; `size` is an estimate in bytes."""
-    if not hasattr(os, "sysconf"):
-        return
-    have = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """Refuse work that needs more memory than this process may have; `size` estimates bytes."""
+    have, whose = memory_limit()
     if size > have:
         raise ValueError(
-            f"{what} needs about {size / 1e9:,.1f} GB, and this machine has {have / 1e9:,.1f} GB"
+            f"{what} needs about {size / 1e9:,.1f} GB, and {whose} {have / 1e9:,.1f} GB"
         )
 
 
@@ -99,3 +105,16 @@ def check_distributions(name: str, table: Any) -> None:
         raise ValueError(
             f"{place(name, index)} sums to {sums[index]:.6g}, not 1 (the last axis must sum to 1)"
         )
+
+
+def as_distributions(name: str, table: Any) -> Any:
+    """Check a table from `as_table`, and make rows typed with few digits sum to 1."""
+    check_distributions(name, table)
+    return table if is_traced(table) else normalised(table)
+
+
+def normalised(table: np.ndarray, slack: float = 1.0) -> np.ndarray:
+    """Rows that sum to 1. Those within `slack` roundings of it keep their bits."""
+    sums = table.sum(-1, keepdims=True, dtype=np.float64)
+    off = np.abs(sums - 1) > slack * np.finfo(table.dtype).eps
+    return np.where(off, table / sums, table).astype(table.dtype) if off.any() else table

@@ -1,5 +1,7 @@
 """Models as functions of parameters."""
 
+import dataclasses
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +34,7 @@ class SoftmaxFamily(Summarised, eqx.Module):
         model: The model to start from. It gives the shapes, labels and rewards.
         known: Entries that keep the model's values, by table name ("initial", "transition",
             "emission", "first_emission"): True for a whole table, or a mask that broadcasts to it.
+            With channels, the last two take True or a mapping by channel.
         forbidden: Entries that are exactly 0, given in the same way.
 
     Attributes:
@@ -62,7 +65,7 @@ class SoftmaxFamily(Summarised, eqx.Module):
                     "entry that is neither known nor forbidden"
                 )
         weights = {name: np.maximum(table, _LEAST) for name, table in tables.items()}
-        self.template = jax.device_put(refilled(replaced(model, **tables), free, weights))
+        self.template = jax.device_put(refilled(with_rows(model, tables), free, weights))
         self.template = replaced(self.template, discount=model.discount)
         self.logits = {name: jnp.asarray(np.log(table)) for name, table in weights.items()}
         self.free = jax.device_put(free)
@@ -80,8 +83,19 @@ class SoftmaxFamily(Summarised, eqx.Module):
         emission_given: EmissionGiven = "state",
         forbidden: Mapping[str, Any] | None = None,
     ) -> "SoftmaxFamily":
-        """A family at a random model. `actions` and `observations` are labels or their number."""
-        spaces = Spaces(as_labels("observations", observations), as_labels("actions", actions))
+        """A family at a random model.
+
+        `actions` and `observations` are labels or their number. For channels, `observations` maps
+        each name to those.
+        """
+        spaces = Spaces((), as_labels("actions", actions))
+        if isinstance(observations, Mapping):
+            channels = tuple((name, as_labels(name, own)) for name, own in observations.items())
+            spaces = dataclasses.replace(spaces, channels=channels)
+        else:
+            spaces = dataclasses.replace(
+                spaces, observations=as_labels("observations", observations)
+            )
         model = blank_model(spaces, states, emission_given, False, None if stationary else horizon)
         if not stationary and horizon is None:
             raise ValueError("stationary=False needs a horizon")
@@ -104,8 +118,19 @@ class SoftmaxFamily(Summarised, eqx.Module):
 
 
 def rows_of(model: POMDP) -> Rows:
-    """The model's probability tables."""
-    return {name: getattr(model, name) for name in TABLES if getattr(model, name) is not None}
+    """The model's probability tables. A channel's is named as in "emission/mood"."""
+    return _flat({name: getattr(model, name) for name in TABLES})
+
+
+def with_rows(model: POMDP, rows: Rows) -> POMDP:
+    """The model with these tables, named as by `rows_of`, in place of its own, unchecked."""
+
+    def table(name: str, own: Any) -> Any:
+        if isinstance(own, Mapping):
+            return OrderedDict((key, table(f"{name}/{key}", part)) for key, part in own.items())
+        return rows.get(name, own)
+
+    return replaced(model, **{name: table(name, getattr(model, name)) for name in TABLES})
 
 
 def all_free(model: POMDP) -> Rows:
@@ -127,7 +152,7 @@ def refilled(model: POMDP, free: Rows, weights: Rows) -> POMDP:
         share = weights * (left / xp.where(total > 0, total, 1))
         return xp.where(xp.asarray(free) & (total > 0), share, table).astype(table.dtype)
 
-    return replaced(model, **jax.tree.map(refill, rows_of(model), free, weights))
+    return with_rows(model, jax.tree.map(refill, rows_of(model), free, weights))
 
 
 def at_model(family: SoftmaxFamily, model: POMDP) -> SoftmaxFamily:
@@ -146,38 +171,63 @@ def blank_model(
     given = {"state": (count,), "action": (actions, count), "move": (actions, count, count)}
     steps = (horizon,) if horizon else ()
     emission_steps = (horizon + (emission_given == "state"),) if horizon else ()
-    shapes = {
-        "initial": (count,),
-        "transition": (*steps, actions, count, count),
-        "emission": (*emission_steps, *given[emission_given], spaces.symbols),
-    }
-    if first_seen and emission_given != "state":
-        shapes["first_emission"] = (count, len(spaces.observations))
-    entries = sum(np.prod(shape, dtype=float) for shape in shapes.values())
-    check_memory(f"a model of {count:,} states and {spaces.symbols:,} symbols", 64 * entries)
-    tables: Rows = {name: np.full(shape, 1 / shape[-1]) for name, shape in shapes.items()}
-    return POMDP(
-        **tables,
+    emits = (*emission_steps, *given[emission_given])
+    by_first = first_seen and emission_given != "state"
+    if spaces.channels is None:
+        sizes, labels = [spaces.symbols], spaces.observations
+    else:
+        sizes, labels = [len(own) for _, own in spaces.emitted], dict(spaces.channels)
+    moves = (*steps, actions, count, count)
+    entries = np.prod(moves, dtype=float) + np.prod(emits, dtype=float) * sum(sizes)
+    check_memory(f"a model of {count:,} states and {sum(sizes):,} symbols", 64 * entries)
+
+    def uniform(*shape: int) -> np.ndarray:
+        return np.full(shape, 1 / shape[-1])
+
+    emission: Any
+    if spaces.channels is None:
+        emission, first = uniform(*emits, *sizes), uniform(count, len(labels))
+    else:
+        emission = {name: uniform(*emits, len(own)) for name, own in spaces.emitted}
+        first = {name: uniform(count, len(own)) for name, own in spaces.channels}
+    model = POMDP(
+        uniform(count),
+        uniform(*moves),
+        emission,
+        first_emission=first if by_first else None,
         emission_given=emission_given,
         action_labels=spaces.actions,
-        observation_labels=spaces.observations,
+        observation_labels=labels,
         reward_values=spaces.rewards,
         ends=spaces.ends,
     )
+    return replaced(model, spaces=spaces)
+
+
+def _flat(tables: Mapping[str, Any]) -> Rows:
+    rows = {}
+    for name, table in tables.items():
+        if isinstance(table, Mapping):
+            rows.update({f"{name}/{channel}": part for channel, part in table.items()})
+        elif table is not None:
+            rows[name] = table
+    return rows
 
 
 def _masks(argument: str, masks: Mapping[str, Any] | None, tables: Rows) -> Rows:
     result = {name: np.zeros(table.shape, bool) for name, table in tables.items()}
     if masks is not None and not isinstance(masks, Mapping):
         raise ValueError(f'{argument} must map table names to masks, as in {{"emission": True}}')
-    for name, mask in (masks or {}).items():
-        if name not in tables:
-            raise ValueError(f"{argument} names {name!r}, but the tables are {list(tables)}")
-        try:
-            result[name] |= np.asarray(mask)
-        except (TypeError, ValueError):
-            raise ValueError(
-                f"{argument}[{name!r}] must be True or a boolean mask that broadcasts to "
-                f"{list(tables[name].shape)}"
-            ) from None
+    for given, mask in _flat(masks or {}).items():
+        names = [name for name in tables if given in (name, name.partition("/")[0])]
+        if not names:
+            raise ValueError(f"{argument} names {given!r}, but the tables are {list(tables)}")
+        for name in names:
+            try:
+                result[name] |= np.asarray(mask)
+            except (TypeError, ValueError):
+                raise ValueError(
+                    f"{argument}[{name!r}] must be True or a boolean mask that broadcasts to "
+                    f"{list(tables[name].shape)}"
+                ) from None
     return result

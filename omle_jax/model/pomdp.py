@@ -1,21 +1,23 @@
 """The tabular POMDP."""
 
+import dataclasses
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import is_traced, replaced
-from omle_jax.base.checks import as_table, check_discount, check_distributions, check_horizon
+from omle_jax.base.checks import as_distributions, as_table, check_discount, check_horizon
 from omle_jax.base.display import Summarised
+from omle_jax.model.rewards import Reward as Reward, by_observation, cost_table
 from omle_jax.model.shapes import Shapes
 from omle_jax.model.spaces import Labels, Spaces, as_label, as_labels, as_reward_values, show
 
 EmissionGiven = Literal["state", "action", "move"]
-Reward = ArrayLike | Mapping[Any, float] | list[Any]
 
 EMISSION_AXES = {"state": "SO", "action": "ASO", "move": "ASSO"}
 
@@ -24,7 +26,12 @@ class POMDP(Summarised, eqx.Module):
     """A partially observable Markov decision process with S states, A actions and O observations.
 
     The last axis of every probability table sums to 1. A table that changes with the step has one
-    more axis, in front. Values are checked unless they are traced.
+    more axis, in front. Unless they are traced, values are checked, and rows that sum to 1 within
+    1e-4 are scaled to do so exactly.
+
+    With channels, which are independent given what `emission_given` names, `emission`,
+    `first_emission`, `observation_labels` and `reward` are mappings by channel. Emitted rewards
+    and endings then have tables of their own in `emission`, named "reward" and "ended".
 
     Args:
         initial: `[S]`, the distribution of the first state.
@@ -39,6 +46,7 @@ class POMDP(Summarised, eqx.Module):
         emission_given: What an observation depends on: "state", "action" or "move".
         first_emission: `[S, O]`, for the first observation of an "action" or "move" model. Left
             out, nothing is seen before the first action.
+        cost: What each action costs, taken from its reward: `[A]`, or a mapping from label.
         hidden_reward: Reward that depends on hidden state, in place of `reward`: `[A, S]` by the
             state left, or `[A, S, S, O]` or `[horizon, A, S, S, O]`; an axis may have size 1.
         terminal: The states, by label, that end the episode on arrival.
@@ -52,9 +60,11 @@ class POMDP(Summarised, eqx.Module):
 
     initial: Float[Array, " S"]
     transition: Float[Array, "*horizon A S S"]
-    emission: Float[Array, "*given S symbols"]
-    first_emission: Float[Array, "S O"] | None
-    reward: Float[Array, "*steps O"] | None
+    # Each of the next three is an array or, with channels, an ordered dict of arrays.
+    emission: Any
+    first_emission: Any
+    reward: Any
+    cost: Float[Array, " A"] | None
     hidden_reward: Float[Array, "*horizon #A #S #S #O"] | None
     discount: float
     horizon: int | None = eqx.field(static=True)
@@ -74,6 +84,7 @@ class POMDP(Summarised, eqx.Module):
         *,
         emission_given: EmissionGiven = "state",
         first_emission: Any = None,
+        cost: Reward | None = None,
         hidden_reward: Any = None,
         terminal: Any = (),
         state_labels: Any = None,
@@ -87,39 +98,29 @@ class POMDP(Summarised, eqx.Module):
             raise ValueError('first_emission needs emission_given="action" or "move"')
         if hidden_reward is not None and (reward is not None or reward_values is not None):
             raise ValueError("hidden_reward cannot be combined with reward or reward_values")
-        given = {"initial": initial, "transition": transition, "emission": emission}
-        if first_emission is not None:
-            given["first_emission"] = first_emission
-        tables = {name: as_table(name, table) for name, table in given.items()}
-
         shapes = Shapes(None if horizon is None else check_horizon(horizon))
-        shapes.check("initial", tables["initial"], "S")
-        shapes.check("transition", tables["transition"], "ASS", extra_steps=0)
-        extra_steps = int(emission_given == "state")
-        shapes.check("emission", tables["emission"], EMISSION_AXES[emission_given], extra_steps)
-        rewards = _emitted_rewards(reward_values)
-        parts = len(rewards or (0,)) * (1 + bool(ends))
-        if shapes.sizes["O"] % parts:
-            raise ValueError(
-                f"the last axis of emission has size {shapes.sizes['O']}, but reward_values and "
-                f"ends make it a multiple of {parts}"
-            )
-        shapes.sizes["O"] //= parts
-        if first_emission is not None:
-            shapes.check("first_emission", tables["first_emission"], "SO")
-        for name, table in tables.items():
-            check_distributions(name, table)
-
-        self.spaces = Spaces(
-            as_labels("observation_labels", observation_labels, shapes.sizes["O"]),
-            as_labels("action_labels", action_labels, shapes.sizes["A"]),
-            rewards,
-            bool(ends),
+        tables = {
+            "initial": _probabilities("initial", initial, shapes, "S"),
+            "transition": _probabilities("transition", transition, shapes, "ASS", 0),
+        }
+        # The observations' labels are not known until the emissions have been read.
+        actions = as_labels("action_labels", action_labels, shapes.sizes["A"])
+        spaces = Spaces((), actions, _emitted_rewards(reward_values), bool(ends))
+        read = _by_channel if isinstance(emission, Mapping) else _by_symbol
+        self.spaces, tables["emission"], tables["first_emission"] = read(
+            emission, first_emission, observation_labels, emission_given, spaces, shapes
         )
         self.state_labels = as_labels("state_labels", state_labels, shapes.sizes["S"])
         self.terminal = _terminal_indices(terminal, self.state_labels, tables["initial"])
+        if self.spaces.channels and (self.terminal or hidden_reward is not None):
+            raise ValueError(
+                "a model with channels takes no terminal or hidden_reward; use ends and "
+                "reward_values, whose tables may depend on the state"
+            )
         if reward is not None:
-            tables["reward"] = _by_observation(reward, self.spaces, shapes)
+            tables["reward"] = by_observation(reward, self.spaces, shapes)
+        if cost is not None:
+            tables["cost"] = cost_table(cost, self.spaces)
         if hidden_reward is not None:
             table = as_table("hidden_reward", hidden_reward)
             if table.ndim == 2:
@@ -127,12 +128,13 @@ class POMDP(Summarised, eqx.Module):
             shapes.check("hidden_reward", table, "ASSO", extra_steps=0, broadcast=True)
             tables["hidden_reward"] = table
 
-        tables = {name: _on_device(table) for name, table in tables.items()}
+        tables = jax.tree.map(_on_device, tables)
         self.initial = tables["initial"]
         self.transition = tables["transition"]
         self.emission = tables["emission"]
         self.first_emission = tables.get("first_emission")
         self.reward = tables.get("reward")
+        self.cost = tables.get("cost")
         self.hidden_reward = tables.get("hidden_reward")
         self.discount = check_discount(discount)
         self.horizon = shapes.horizon
@@ -157,6 +159,7 @@ class POMDP(Summarised, eqx.Module):
         def counted(labels: Labels) -> str:
             return str(len(labels)) + ("" if isinstance(labels, range) else f" {show(labels)}")
 
+        seen = self.spaces.observations
         paid = (
             "by observation" if self.reward is not None
             else "by hidden state" if self.hidden_reward is not None
@@ -166,10 +169,11 @@ class POMDP(Summarised, eqx.Module):
         return {
             "states": counted(self.state_labels),
             "actions": counted(self.spaces.actions),
-            "observations": counted(self.spaces.observations),
+            "observations": show(seen) if self.spaces.channels else counted(seen),
             "emission given": self.emission_given,
             "tables": "stationary" if self.stationary else "step-dependent",
             "reward": paid,
+            "cost": None if self.cost is None else "by action",
             "can end early": "yes" if self.terminal or self.spaces.ends else None,
             "horizon": self.horizon,
             "discount": self.discount,
@@ -195,7 +199,7 @@ def step_tables(model: POMDP) -> dict[str, int]:
     return {
         name: int(extra)
         for name, (rank, extra) in ranks.items()
-        if getattr(model, name) is not None and getattr(model, name).ndim > rank
+        if any(table.ndim > rank for table in jax.tree.leaves(getattr(model, name)))
     }
 
 
@@ -211,8 +215,9 @@ def with_task(
     horizon: int | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
+    cost: Reward | None = None,
 ) -> POMDP:
-    """The model with a caller's horizon, discount and reward in place of its own.
+    """The model with a caller's horizon, discount, reward and cost in place of its own.
 
     The result always has a horizon. Step-dependent tables are cut to it.
     """
@@ -222,18 +227,13 @@ def with_task(
         model = replaced(model, reward=None, hidden_reward=None)
     if horizon is not None:
         horizon = check_horizon(horizon)
-        for name, extra in step_tables(model).items():
-            table = getattr(model, name)
-            if len(table) < horizon + extra:
-                raise ValueError(
-                    f"horizon is {horizon}, but the model's {name} changes with the step and "
-                    f"covers only {len(table) - extra} actions"
-                )
-            if len(table) > horizon + extra:
-                changes[name] = table[: horizon + extra]
+        for name in step_tables(model):
+            changes[name] = _cut(model, name, horizon)
     shapes = Shapes(horizon or model.horizon)
     if reward is not None:
-        changes["reward"] = _on_device(_by_observation(reward, model.spaces, shapes))
+        changes["reward"] = jax.tree.map(_on_device, by_observation(reward, model.spaces, shapes))
+    if cost is not None:
+        changes["cost"] = _on_device(cost_table(cost, model.spaces))
     if shapes.horizon is None:
         raise ValueError("the model has no horizon; pass horizon=, the number of actions")
     if discount is not None:
@@ -243,25 +243,80 @@ def with_task(
 
 def reward_table(reward: Reward, spaces: Spaces, horizon: int) -> Any:
     """A user's reward by observation as a checked table, `[O]` or `[horizon + 1, O]`."""
-    return _by_observation(reward, spaces, Shapes(horizon))
+    return by_observation(reward, spaces, Shapes(horizon))
 
 
-def _by_observation(reward: Reward, spaces: Spaces, shapes: Shapes) -> Any:
-    # A pandas Series is a mapping too: its index, not its order, says what pays.
-    if hasattr(reward, "items") and getattr(reward, "ndim", 1) == 1:
-        paid = {}
-        for label, value in reward.items():
-            if as_label(label) not in spaces.observations:
-                raise ValueError(
-                    f"reward names {label!r}, which is not among the observations "
-                    f"{show(spaces.observations)}"
-                )
-            paid[as_label(label)] = value
-        reward = [paid.get(label, 0.0) for label in spaces.observations]
-    table = as_table("reward", reward)
-    shapes.sizes["O"] = len(spaces.observations)
-    shapes.check("reward", table, "O", extra_steps=1)
-    return table
+def _cut(model: POMDP, name: str, horizon: int) -> Any:
+    """The first steps of a step-dependent table, or of each channel's."""
+    extra, tables = step_tables(model)[name], getattr(model, name)
+    rank = max(table.ndim for table in jax.tree.leaves(tables))
+
+    def cut(table: Any) -> Any:
+        if table.ndim == rank and len(table) < horizon + extra:
+            raise ValueError(
+                f"horizon is {horizon}, but the model's {name} changes with the step and "
+                f"covers only {len(table) - extra} actions"
+            )
+        longer = table.ndim == rank and len(table) > horizon + extra
+        return table[: horizon + extra] if longer else table
+
+    return jax.tree.map(cut, tables)
+
+
+def _probabilities(
+    name: str, values: Any, shapes: Shapes, axes: str, extra_steps: int | None = None
+) -> Any:
+    table = as_table(name, values)
+    shapes.check(name, table, axes, extra_steps)
+    return as_distributions(name, table)
+
+
+def _by_symbol(
+    emission: Any, first: Any, labels: Any, given: str, spaces: Spaces, shapes: Shapes
+) -> tuple[Spaces, Any, Any]:
+    """The spaces, emission and first emission of a model without channels."""
+    emission = _probabilities("emission", emission, shapes, EMISSION_AXES[given], given == "state")
+    parts = len(spaces.rewards or (0,)) * (1 + spaces.ends)
+    if shapes.sizes["O"] % parts:
+        raise ValueError(
+            f"the last axis of emission has size {shapes.sizes['O']}, but reward_values and "
+            f"ends make it a multiple of {parts}"
+        )
+    shapes.sizes["O"] //= parts
+    if first is not None:
+        first = _probabilities("first_emission", first, shapes, "SO")
+    labels = as_labels("observation_labels", labels, shapes.sizes["O"])
+    return dataclasses.replace(spaces, observations=labels), emission, first
+
+
+def _by_channel(
+    emission: Any, first: Any, labels: Any, given: str, spaces: Spaces, shapes: Shapes
+) -> tuple[Spaces, Any, Any]:
+    """The same for a model with channels."""
+    outcomes = dict(spaces.emitted)
+    names = [name for name in emission if name not in outcomes]
+    if not names or not all(name in emission for name in outcomes):
+        raise ValueError(f"emission must hold a table for each of {['a channel', *outcomes]}")
+    for argument, mapping in (("first_emission", first), ("observation_labels", labels)):
+        if mapping is not None and (not isinstance(mapping, Mapping) or set(mapping) != set(names)):
+            raise ValueError(f"{argument} must be a mapping with the channels {names}")
+    tables, firsts, channels = OrderedDict(), OrderedDict(), []
+    for name in (*names, *outcomes):
+        shapes.sizes.pop("O", None)
+        if name in outcomes:
+            shapes.sizes["O"] = len(outcomes[name])
+        tables[name] = _probabilities(
+            f"emission[{name!r}]", emission[name], shapes, EMISSION_AXES[given], given == "state"
+        )
+        if name in outcomes:
+            continue
+        if first is not None:
+            firsts[name] = _probabilities(f"first_emission[{name!r}]", first[name], shapes, "SO")
+        own = labels and labels[name]
+        channels.append((name, as_labels(f"observation_labels[{name!r}]", own, shapes.sizes["O"])))
+    if len({table.ndim for table in tables.values()}) > 1:
+        raise ValueError("either every channel's emission changes with the step, or none does")
+    return dataclasses.replace(spaces, channels=tuple(channels)), tables, firsts or None
 
 
 def _emitted_rewards(reward_values: Any) -> tuple[float, ...] | None:

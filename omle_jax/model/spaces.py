@@ -10,9 +10,23 @@ from typing import Any
 import numpy as np
 
 from omle_jax.base.arrays import namespace
+from omle_jax.model.channels import Channels, Combinations
 
 # A `range` stands for plain indices: things that were never given labels.
 Labels = Sequence[Hashable]
+
+
+class _Typed(tuple[Hashable, ...]):
+    """Labels that differ from others of another type, so `jit` tells (0, 1) from (False, True)."""
+
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        same = tuple.__eq__(self, other) is True
+        return same and (type(other) is not _Typed or self is other or repr(self) == repr(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +41,38 @@ class Spaces:
         actions: The actions' labels.
         rewards: The rewards that can occur, if the agent learns from them; else None.
         ends: Whether an episode can end before the horizon.
+        channels: Each channel's name and labels, or None. `observations` is then their
+            combinations, as tuples.
+        open_observations: Whether observations were found as they came, so others may turn up.
+        open_rewards: The same for rewards.
     """
 
     observations: Labels
     actions: Labels
     rewards: tuple[float, ...] | None = None
     ends: bool = False
+    channels: Channels | None = None
+    open_observations: bool = False
+    open_rewards: bool = False
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        fields.update(observations=typed(self.observations), actions=typed(self.actions))
+        if self.channels is not None:
+            channels = tuple((name, typed(labels)) for name, labels in self.channels)
+            fields.update(channels=channels, observations=Combinations(channels))
+            names = Counter(str(name) for name, _ in self.emitted)
+            if max(names.values()) > 1:
+                raise ValueError(
+                    f"two channels are named {names.most_common()[0][0]!r} (emitted rewards and "
+                    "endings take the names 'reward' and 'ended'); rename one"
+                )
+
+    @property
+    def emitted(self) -> Channels:
+        """With channels, what each emission table is over: those, then any reward and ending."""
+        paid = [("reward", self.rewards)] if self.rewards else []
+        return (*(self.channels or ()), *paid, *[("ended", (False, True))] * self.ends)
 
     @property
     def symbol_shape(self) -> tuple[int, int, int]:
@@ -52,10 +92,45 @@ class Spaces:
         """The index of one observation; -1 for None, which means not observed."""
         if observation is None:
             return -1
-        index = self._observation_indices.get(as_label(observation))
-        if index is None:
+        if self.channels is not None:
+            indices = self.channel_indices(observation)
+            if (indices < 0).all():
+                return -1
+            if (indices < 0).any():
+                raise ValueError(
+                    f"observation {observation!r} is partly blank; a policy needs every channel, "
+                    "or None for not observed"
+                )
+            return int(np.ravel_multi_index(tuple(indices), [len(own) for _, own in self.channels]))
+        index = self._observation_indices.get(as_label(observation), -1)
+        if index < 0 and not self.open_observations:
             raise ValueError(f"observation {observation!r} is not among {show(self.observations)}")
         return index
+
+    def channel_indices(self, observation: Any) -> np.ndarray:
+        """`[C]` indices of one observation, a mapping by channel or a tuple; -1 for a blank."""
+        channels = dict(self.channels or ())
+        parts = {} if observation is None else observation
+        if not hasattr(parts, "keys"):
+            parts = as_label(parts)
+            parts = parts if isinstance(parts, tuple) else (parts,)
+            parts = dict(zip(channels, parts, strict=True)) if len(parts) == len(channels) else None
+        if parts is None or not set(parts.keys()) <= set(channels):
+            raise ValueError(
+                f"observation {observation!r} must give the channels {list(channels)}, in order "
+                "or by name"
+            )
+
+        def index(name: Hashable, labels: Labels) -> int:
+            part = as_label(parts.get(name))
+            # NaN and pandas' NA do not equal themselves.
+            if part is None or (part == part) is not True:
+                return -1
+            if part not in labels:
+                raise ValueError(f"{name} is {part!r}, which is not among {show(labels)}")
+            return labels.index(part)
+
+        return np.array([index(name, labels) for name, labels in channels.items()])
 
     def action_index(self, action: Any) -> int:
         """The index of one action."""
@@ -66,20 +141,31 @@ class Spaces:
     def reward_index(self, reward: float) -> int:
         """The index of one reward among the declared ones."""
         index, declared = nearest_reward(np.asarray(reward, float), self.rewards or ())
-        if not declared:
+        if not declared and not (self.open_rewards and np.isfinite(reward)):
             raise ValueError(
                 f"reward {float(reward):.9g} is not among the declared {show(self.rewards or ())}"
             )
         return int(index)
 
 
+def typed(labels: Labels) -> Labels:
+    """Labels as a static field holds them."""
+    return _Typed(labels) if type(labels) in (tuple, list) else labels
+
+
 def as_label(value: Any) -> Hashable:
     """A value as plain Python: array scalars become numbers or text, and sequences tuples."""
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":
+        return _nested(value.tolist(), value.ndim)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
         value = sorted(value.items())
     return tuple(map(as_label, value)) if isinstance(value, list | tuple) else value
+
+
+def _nested(values: list[Any], depth: int) -> tuple[Any, ...]:
+    return tuple(values if depth == 1 else [_nested(row, depth - 1) for row in values])
 
 
 def as_labels(name: str, labels: Any, count: int | None = None) -> Labels:
@@ -104,7 +190,7 @@ def as_labels(name: str, labels: Any, count: int | None = None) -> Labels:
         raise ValueError(f"{name} is empty")
     if count is not None and len(labels) != count:
         raise ValueError(f"{name} has {len(labels)} entries, but the tables have {count}")
-    return labels
+    return typed(labels)
 
 
 def as_reward_values(values: Any) -> tuple[float, ...]:
@@ -159,5 +245,8 @@ def match(what: str, source: Labels, target: Labels, owners: tuple[str, str]) ->
 
 def show(labels: Sequence[Any], most: int = 12) -> str:
     """Labels for a message, cut short if there are many."""
-    shown = ", ".join(repr(label) for label in labels[:most])
+    if isinstance(labels, Combinations):
+        return "channels " + show([name for name, _ in labels.channels], most)
+    texts = map(repr, labels[:most])
+    shown = ", ".join(text if len(text) <= 60 else text[:57] + "..." for text in texts)
     return f"[{shown}]" if len(labels) <= most else f"[{shown}, ... {len(labels)} in all]"

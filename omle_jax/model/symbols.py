@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from omle_jax.base.arrays import is_traced, namespace, replaced
+from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, as_reward_values, nearest_reward, show
 
@@ -20,8 +21,9 @@ def step_emission(model: POMDP) -> Any:
     """P(observation, reward, ended | s, a, s'), as `[step, A, S, S, O, R, E]`.
 
     The first three axes have size 1 where the emission does not depend on them. Step 0 is the
-    symbol that follows the first action.
+    symbol that follows the first action. Channels are taken jointly.
     """
+    model = joint(model)
     if model.emission_given == "state":
         table = stacked(model.emission, 2)
         table = (table[1:] if model.emission.ndim == 3 else table)[:, None, None]
@@ -34,6 +36,7 @@ def step_emission(model: POMDP) -> Any:
 
 def opening_emission(model: POMDP) -> Any:
     """P(first observation | s) as `[S, O]`, or None if nothing is seen before the first action."""
+    model = joint(model)
     if model.emission_given != "state":
         return None if model.first_emission is None else stacked(model.first_emission, 2)[0]
     table = stacked(model.emission, 2)[0]
@@ -41,7 +44,14 @@ def opening_emission(model: POMDP) -> Any:
 
 
 def step_reward(model: POMDP) -> Any:
-    """What each step pays, as `[step, A, S, S, O, R]`, where any axis may have size 1."""
+    """What each step pays less its cost, as `[step, A, S, S, O, R]`; any axis may have size 1."""
+    paid = _gross_reward(joint(model))
+    if model.cost is None:
+        return paid
+    return paid - namespace(model).asarray(model.cost).reshape(1, -1, 1, 1, 1, 1)
+
+
+def _gross_reward(model: POMDP) -> Any:
     if model.reward is not None:
         table = stacked(model.reward, 1)
         return (table[1:] if model.reward.ndim == 2 else table)[:, None, None, None, :, None]

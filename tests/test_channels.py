@@ -1,0 +1,83 @@
+"""Models whose observation is several columns, independent given the state."""
+
+import itertools
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import omle_jax as om
+from omle_jax.model.family import rows_of, with_rows
+from omle_jax.model.joint import joint
+from omle_jax.model.pomdp import with_task
+
+LABELS = {"mood": ["bad", "good"], "diet": ["low", "usual", "high"]}
+
+
+def clinic(seed=0, given="state", states=2, **more):
+    rng = np.random.default_rng(seed)
+    front = {"state": (states,), "action": (2, states), "move": (2, states, states)}[given]
+    return om.POMDP(
+        rng.dirichlet(np.ones(states)),
+        rng.dirichlet(np.ones(states), (2, states)),
+        {name: rng.dirichlet(np.ones(len(own)), front) for name, own in LABELS.items()},
+        emission_given=given,
+        observation_labels=LABELS,
+        action_labels=["wait", "visit"],
+        **more,
+    )
+
+
+def test_the_joint_model_multiplies_the_channels():
+    model = clinic(given="action")
+    together = joint(model)
+    assert together.spaces.observations == tuple(itertools.product(*LABELS.values()))
+    column = together.spaces.observations.index(("good", "low"))
+    assert model.spaces.observation_index({"diet": "low", "mood": "good"}) == column
+    right = model.emission["mood"][..., 1] * model.emission["diet"][..., 0]
+    np.testing.assert_allclose(together.emission[..., column], right, rtol=1e-6)
+
+
+def test_rewards_by_channel_add_up_and_actions_are_charged():
+    same = np.full((2, 1, 1), 1.0)
+    emission = {"mood": [[[0.5, 0.5]], [[0.1, 0.9]]], "diet": [[[0.2, 0.3, 0.5]]] * 2}
+    model = om.POMDP(
+        [1], same, emission, emission_given="action", observation_labels=LABELS,
+        action_labels=["wait", "visit"],
+    )  # fmt: skip
+    reward = {"mood": {"good": 1.0}, "diet": {"high": -1.0}}
+    for price, each in ((0.25, 0.9 - 0.5 - 0.25), (0.5, 0.0)):
+        tasked = with_task(model, 3, None, reward, {"visit": price})
+        assert om.plan(tasked).value == pytest.approx(3 * each, abs=1e-6)
+    with pytest.raises(ValueError, match=r"channels \['mood', 'diet'\]"):
+        with_task(model, 3, None, {"good": 1.0})
+    with pytest.raises(ValueError, match="cost names 'call'"):
+        with_task(model, 3, None, reward, {"call": 1.0})
+
+
+def test_many_channels_are_refused_only_where_they_are_taken_jointly():
+    model = om.POMDP([1], [[[1]]], {f"c{n}": [[0.2] * 5] for n in range(40)})
+    assert "channels ['c0'" in repr(model)
+    assert list(jax.jit(lambda m: m)(model).emission) == [f"c{n}" for n in range(40)]
+    with pytest.raises(ValueError, match="limit is 10,000"):
+        om.plan(model, horizon=2, reward={"c0": [0, 1, 2, 3, 4]})
+
+
+def test_rows_go_out_and_back():
+    model, other = clinic(0), clinic(1)
+    assert list(rows_of(model)) == ["initial", "transition", "emission/mood", "emission/diet"]
+    assert jax.tree.all(jax.tree.map(np.array_equal, with_rows(model, rows_of(other)), other))
+
+
+def test_masks_name_a_channel():
+    model = clinic()
+    family = om.SoftmaxFamily(
+        model,
+        known={"emission": {"mood": True}},
+        forbidden={"emission": {"diet": [True, False, False]}},
+    )
+    moved = eqx.tree_at(lambda f: f.logits, family, jax.tree.map(lambda x: 2 * x, family.logits))()
+    np.testing.assert_array_equal(moved.emission["mood"], model.emission["mood"])
+    squares = np.asarray(model.emission["diet"]) ** 2 * [0, 1, 1]
+    np.testing.assert_allclose(moved.emission["diet"], squares / squares.sum(1)[:, None], atol=1e-6)
