@@ -89,6 +89,10 @@ def test_labels_may_name_what_never_occurs():
         ({"terminated": [0, np.nan, 1]}, "episode 1: terminated must be True or False"),
         ({"terminated": ["False"] * 3}, "episode 0: terminated must be True or False"),
         ({"terminated": True}, "one entry for each of the 3 episodes"),
+        (
+            {"terminated": [[], [False, False], [True]]},
+            "terminated takes one flag for each episode",
+        ),
         ({"ids": "abc"}, "ids must have one entry for each"),
     ],
 )
@@ -143,3 +147,57 @@ def test_episodes_pass_through_jit_with_their_ids(data):
     again = jax.jit(lambda episodes: episodes)(data)
     assert_same(again, data)
     assert again.ids == data.ids
+
+
+@pytest.fixture(scope="module")
+def lopsided():
+    rng = np.random.default_rng(0)
+    counts = [*rng.integers(0, 4, 700), 2000, *rng.integers(0, 4, 300)]
+    seen = [rng.integers(-1, 3, count + 1) for count in counts]
+    taken, paid = ([rng.integers(0, 2, count) for count in counts] for _ in range(2))
+    return make(seen, taken, rewards=paid), {
+        "observations": seen,
+        "actions": taken,
+        "rewards": paid,
+    }
+
+
+def test_lopsided_episodes_are_padded_only_on_demand(lopsided):
+    data, given = lopsided
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(data)) < 100_000
+    traced = jax.jit(lambda d: {name: getattr(d, name) for name in given})(data)
+    for (name, rows), fill in zip(given.items(), (-1, -1, 0), strict=True):
+        width = max(map(len, rows))
+        expected = [np.pad(row, (0, width - len(row)), constant_values=fill) for row in rows]
+        np.testing.assert_array_equal(getattr(data, name), expected)
+        np.testing.assert_array_equal(traced[name], expected)
+    assert data.observed == sum((row >= 0).sum() for row in given["observations"])
+
+
+def test_a_slice_of_lopsided_episodes_is_padded_to_its_own_longest(lopsided):
+    data, given = lopsided
+    picked = [900, 3, 3, 41]
+    seen, taken, paid = ([rows[n] for n in picked] for rows in given.values())
+    expected = make(seen, taken, rewards=paid, observation_labels=3, reward_values=[0, 1])
+    assert_same(data[picked], expected)
+    assert_same(data[:700] + data[700] + data[701:], data)
+    assert len(data.to_dataframe()) == data.steps.sum() + len(data)
+
+
+def test_masked_entries_are_not_observed():
+    seen = np.ma.array([[0, 7, 1]], np.uint8, mask=[[0, 1, 0]])
+    for rows in (seen, list(seen)):
+        found = make(rows, rewards=np.ma.array([[5, 2]], mask=[[1, 0]]))
+        assert_same(found, make([[0, -1, 1]], rewards=[[np.nan, 2]]))
+    with pytest.raises(ValueError, match="step 0: action -1"):
+        make([[0, 1]], np.ma.array([[1]], mask=True))
+
+
+def test_hmmlearn_columns():
+    column, expected = np.array([[0], [1], [1], [1], [0]]), make([[0, 1, 1], [1, 0]])
+    assert_same(make(column, lengths=[3, 2]), expected)
+    assert_same(make([column[:3], column[3:]]), expected)
+    with pytest.raises(ValueError, match=r"shape \[5, 1\]; pass lengths="):
+        make(column)
+    with pytest.raises(ValueError, match="sum to the column's 5 rows"):
+        make(column, lengths=[3, 3])

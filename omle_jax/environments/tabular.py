@@ -107,7 +107,7 @@ class Simulator:
                 finished += _BLOCK
         finally:
             if finished:
-                into.append(_trimmed(data[:finished]))
+                into.append(data[:finished].trimmed())
 
     def _fill(self, block: Episodes, controller: Controller, rng: np.random.Generator) -> None:
         horizon = block.actions.shape[1]
@@ -145,18 +145,3 @@ def _declared(model: POMDP, reward_values: Any) -> Spaces:
             f"{show(declared)}"
         )
     return spaces if model.hidden_reward is None else dataclasses.replace(spaces, rewards=declared)
-
-
-def _trimmed(data: Episodes) -> Episodes:
-    """Without the padding that no episode reaches."""
-    longest = int(data.steps.max())
-
-    def cut(array: np.ndarray, width: int) -> np.ndarray:
-        return np.ascontiguousarray(array[:, :width])
-
-    return dataclasses.replace(
-        data,
-        observations=cut(data.observations, longest + 1),
-        actions=cut(data.actions, longest),
-        rewards=None if data.rewards is None else cut(data.rewards, longest),
-    )

@@ -3,48 +3,95 @@
 import dataclasses
 import json
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float, Int, UInt8
+from jaxtyping import Int, UInt8
 
-from omle_jax.base.arrays import replaced
+from omle_jax.base.arrays import AnyArray, replaced, take
 from omle_jax.base.display import Summarised
-from omle_jax.model.sequences import entry_count, index_arrays, reward_array
-from omle_jax.model.spaces import Labels, Spaces, as_label, as_reward_values, positions, show
+from omle_jax.model.flat import PADDING, TERMINATED, UNSEEN, WENT_ON, Flat
+from omle_jax.model.pooling import pooled, reindexed
+from omle_jax.model.row_index import RowIndex
+from omle_jax.model.sequences import as_endings, from_indices, per_episode
+from omle_jax.model.spaces import Spaces, as_label, show
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# What `endings` holds. An ending on the horizon's last step is unseen, or a stationary model
-# would learn a false hazard from environments that always end there.
-TERMINATED, WENT_ON, UNSEEN = 1, 0, -1
+__all__ = ["TERMINATED", "UNSEEN", "WENT_ON", "Episodes", "check_episodes", "reindexed"]
+
+# Padded arrays are kept while they are small, or hold at most this many cells for each step.
+_SMALL, _CELLS_PER_STEP = 2**20, 4
+
+
+class Padded(NamedTuple):
+    """The arrays of `Episodes` that have a row for each episode and a column for each step."""
+
+    observations: AnyArray
+    actions: AnyArray
+    rewards: AnyArray | None
 
 
 class Episodes(Summarised, eqx.Module):
-    """N episodes o₀, a₀, o₁, a₁, ..., padded to the longest, which has L actions.
+    """N episodes o₀, a₀, o₁, a₁, ..., of which the longest has L actions.
 
     Make them with `Episodes.from_sequences`, `read_episodes` or `simulate`. They have a length,
-    are sliced with `[]` and are joined with `+` or `Episodes.join`.
+    are sliced with `[]` and are joined with `+` or `Episodes.join`. Episodes of very unequal
+    lengths are held end to end, and their padded arrays are made only when asked for.
 
     Attributes:
-        observations: `[N, L + 1]` indices into `spaces.observations`; -1 where not observed.
+        observations: `[N, L + 1]` indices into `spaces.observations`; -1 where not observed. With
+            channels it is `[N, L + 1, C]`, each channel's indices into its own labels.
         actions: `[N, L]` indices into `spaces.actions`; -1 past the end.
         steps: `[N]`, the number of actions in each episode.
         endings: `[N]`; 1 if the episode terminated, 0 if it would have gone on, -1 if not known.
         spaces: The labels, and the reward values if rewards are symbols.
         rewards: `[N, L]`, each action's reward (NaN if not observed, 0 past the end), or None.
         encoded_ids: The text of `ids`, as bytes so that it can pass through `jit`.
+        index: What the log that they were read from called their rows.
+        width: L.
     """
 
-    observations: Int[np.ndarray, "N L+1"]
-    actions: Int[np.ndarray, "N L"]
-    steps: Int[np.ndarray, " N"]
-    endings: Int[np.ndarray, " N"]
+    stored: Padded | Flat
+    steps: Int[AnyArray, " N"]
+    endings: Int[AnyArray, " N"]
     spaces: Spaces = eqx.field(static=True)
-    rewards: Float[np.ndarray, "N L"] | None = None
-    encoded_ids: UInt8[np.ndarray, "N width"] | None = None
+    encoded_ids: UInt8[AnyArray, "N width"] | None
+    index: RowIndex
+    flat_width: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        observations: Any,
+        actions: Any,
+        steps: Any,
+        endings: Any,
+        spaces: Spaces,
+        rewards: Any = None,
+        encoded_ids: Any = None,
+    ) -> None:
+        self.stored = Padded(observations, actions, rewards)
+        self.steps, self.endings, self.spaces = steps, endings, spaces
+        self.encoded_ids, self.index, self.flat_width = encoded_ids, RowIndex(), None
+
+    @classmethod
+    def from_flat(
+        cls,
+        flat: Flat,
+        endings: np.ndarray,
+        spaces: Spaces,
+        encoded_ids: np.ndarray | None = None,
+        index: RowIndex | None = None,
+    ) -> "Episodes":
+        """The inverse of `flat`, unchecked. They are padded unless that would waste memory."""
+        count, width = len(flat.steps), int(flat.steps.max(initial=0))
+        bare = cls(None, None, flat.steps, endings, spaces, None, encoded_ids)
+        bare = replaced(bare, index=index or RowIndex())
+        if count * width > max(_SMALL, _CELLS_PER_STEP * (len(flat.actions) + count)):
+            return replaced(bare, stored=flat, flat_width=width)
+        return replaced(bare, stored=Padded(*(flat.padded(name, width) for name in PADDING)))
 
     @classmethod
     def from_sequences(
@@ -63,39 +110,31 @@ class Episodes(Summarised, eqx.Module):
         """Make episodes from indices, as ragged lists or 2-D arrays.
 
         Args:
-            observations: One sequence per episode; -1 means not observed.
+            observations: One sequence per episode; -1 or a mask means not observed.
             actions: One sequence per episode, one shorter than its observations. None for an HMM.
             rewards: One reward per action; NaN means not observed. They become symbols.
             terminated: `[N]`, whether each episode reached an end rather than being cut short.
-            lengths: `[N]`, the number of observations in each row of padded arrays.
+            lengths: `[N]`, the number of observations in each row of padded arrays, or in each
+                episode of one `[n, 1]` column as hmmlearn takes it.
             observation_labels: The labels that the indices stand for, or their number. Left out,
                 the largest index sets the number.
             action_labels: The same for actions. It may hold actions that were never taken.
             reward_values: The rewards that can occur. Left out, those that did.
             ids: `[N]` names for the episodes, numbers or text.
         """
-        seen, taken, steps, spaces = index_arrays(
-            observations, actions, lengths, observation_labels, action_labels
+        flat, spaces = from_indices(
+            observations,
+            actions,
+            rewards,
+            lengths,
+            observation_labels,
+            action_labels,
+            reward_values,
         )
-        endings = np.full(len(steps), UNSEEN, np.int8)
-        if terminated is not None:
-            flags = _per_episode("terminated", np.asarray(terminated), steps)
-            unclear = ~np.isin(flags, (0, 1))
-            if unclear.any():
-                raise ValueError(f"episode {unclear.argmax()}: terminated must be True or False")
-            endings = flags.astype(np.int8)
-            if ((endings == TERMINATED) & (steps == 0)).any():
-                episode = int(np.argmax((endings == TERMINATED) & (steps == 0)))
-                raise ValueError(f"episode {episode} is terminated before its first action")
-        paid, values = None, None
-        if rewards is not None:
-            padded = lengths is not None or entry_count(observations) > (steps + 1).sum()
-            paid, values = reward_array(rewards, steps, padded, reward_values)
-        elif reward_values is not None:
-            raise ValueError("reward_values needs rewards")
-        spaces = dataclasses.replace(spaces, rewards=values, ends=bool((endings > 0).any()))
-        names = None if ids is None else _encoded(_per_episode("ids", ids, steps))
-        return cls(seen, taken, steps, endings, spaces, paid, names)
+        endings = as_endings(terminated, flat.steps)
+        spaces = dataclasses.replace(spaces, ends=bool((endings == TERMINATED).any()))
+        names = None if ids is None else encode_ids(per_episode("ids", ids, len(endings)))
+        return cls.from_flat(flat, endings, spaces, names)
 
     @staticmethod
     def join(parts: Sequence["Episodes"]) -> "Episodes":
@@ -106,44 +145,35 @@ class Episodes(Summarised, eqx.Module):
         for part in parts:
             if not isinstance(part, Episodes):
                 raise ValueError(f"only Episodes can be joined, not a {type(part).__name__}")
-        if len({part.spaces.rewards is None for part in parts}) > 1:
-            raise ValueError("cannot join episodes whose rewards are symbols with others")
-        values = [value for part in parts for value in part.spaces.rewards or ()]
-        spaces = Spaces(
-            _pooled([part.spaces.observations for part in parts]),
-            _pooled([part.spaces.actions for part in parts]),
-            as_reward_values(values) if values else None,
-            any(part.spaces.ends for part in parts),
-        )
+        flat, spaces = pooled([part.flat() for part in parts], [part.spaces for part in parts])
+        names, ids = [part.encoded_ids for part in parts if part.encoded_ids is not None], None
+        if len(names) == len(parts):
+            widest = max(text.shape[1] for text in names)
+            ids = np.concatenate([np.pad(t, ((0, 0), (0, widest - t.shape[1]))) for t in names])
+        endings = np.concatenate([part.endings for part in parts])
+        index = RowIndex.join([part.index for part in parts])
+        return Episodes.from_flat(flat, endings, spaces, ids, index)
 
-        def column(name: str, fill: float = 0) -> Any:
-            arrays = [getattr(part, name) for part in parts]
-            if all(array is None for array in arrays):
-                return None
-            if name in ("observations", "actions"):
-                arrays = [
-                    reindexed(array, getattr(part.spaces, name), getattr(spaces, name))
-                    for array, part in zip(arrays, parts, strict=True)
-                ]
-            arrays = [
-                np.where(part.in_episode, np.nan, 0) if array is None else array
-                for array, part in zip(arrays, parts, strict=True)
-            ]
-            width = max(array.shape[1] for array in arrays)
-            return np.concatenate(
-                [np.pad(a, ((0, 0), (0, width - a.shape[1])), constant_values=fill) for a in arrays]
-            )
+    @property
+    def observations(self) -> Any:
+        return self._padded("observations")
 
-        named = all(part.encoded_ids is not None for part in parts)
-        return Episodes(
-            column("observations", -1),
-            column("actions", -1),
-            np.concatenate([part.steps for part in parts]),
-            np.concatenate([part.endings for part in parts]),
-            spaces,
-            column("rewards"),
-            column("encoded_ids") if named else None,
-        )
+    @property
+    def actions(self) -> Any:
+        return self._padded("actions")
+
+    @property
+    def rewards(self) -> Any:
+        return self._padded("rewards")
+
+    @property
+    def width(self) -> int:
+        return self.actions.shape[-1] if self.flat_width is None else self.flat_width
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the episodes are held end to end, since padding them would waste memory."""
+        return isinstance(self.stored, Flat)
 
     @property
     def terminated(self) -> np.ndarray:
@@ -153,7 +183,13 @@ class Episodes(Summarised, eqx.Module):
     @property
     def in_episode(self) -> np.ndarray:
         """`[N, L]`, true for the actions that were taken and false for padding."""
-        return np.arange(self.actions.shape[1]) < self.steps[:, None]
+        return np.arange(self.width) < self.steps[:, None]
+
+    @property
+    def observed(self) -> int:
+        """The number of steps with an observation, in at least one channel if there are several."""
+        seen = self.flat().rows() >= 0
+        return int((seen.any(1) if seen.ndim == 2 else seen).sum())
 
     @property
     def ids(self) -> list[Any]:
@@ -163,11 +199,30 @@ class Episodes(Summarised, eqx.Module):
         rows = np.asarray(self.encoded_ids)
         return [as_label(json.loads(row.tobytes().rstrip(b"\0"))) for row in rows]
 
+    def flat(self) -> Flat:
+        """The episodes laid end to end, with no padding. Padded ones must not be traced."""
+        if isinstance(self.stored, Flat):
+            return self.stored
+        seen, inside = np.asarray(self.observations), np.asarray(self.in_episode)
+        paid = None if self.rewards is None else np.asarray(self.rewards)[inside]
+        taken = np.asarray(self.actions)[inside]
+        return Flat(seen[:, 0], seen[:, 1:][inside], taken, paid, np.asarray(self.steps))
+
+    def trimmed(self) -> "Episodes":
+        """Without the padding that no episode reaches."""
+        longest = int(self.steps.max(initial=0))
+        if isinstance(self.stored, Flat) or longest == self.width:
+            return self
+        seen, taken, paid = self.stored
+        paid = None if paid is None else paid[:, :longest].copy()
+        cut = Padded(seen[:, : longest + 1].copy(), taken[:, :longest].copy(), paid)
+        return replaced(self, stored=cut)
+
     def to_dataframe(self) -> "pd.DataFrame":
         """One row per step, in the user's labels. A row's observation follows its action."""
         from omle_jax.model.frames import episodes_frame
 
-        return episodes_frame(self)
+        return episodes_frame(self.flat(), np.asarray(self.endings), self.spaces, self.ids)
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -176,15 +231,25 @@ class Episodes(Summarised, eqx.Module):
         if isinstance(index, tuple):
             raise ValueError("episodes take one index, which picks episodes, not steps")
         rows = index if isinstance(index, slice) else np.atleast_1d(np.arange(len(self))[index])
-        names = ("observations", "actions", "steps", "endings", "rewards", "encoded_ids")
-        present = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        return replaced(self, **{name: array[rows] for name, array in present.items()})
+        endings, ids = take((self.endings, self.encoded_ids), rows)
+        named = self.index.take(self.steps, rows)
+        if isinstance(self.stored, Flat):
+            return Episodes.from_flat(self.stored.take(rows), endings, self.spaces, ids, named)
+        stored, steps = take((self.stored, self.steps), rows)
+        return replaced(
+            self, stored=stored, steps=steps, endings=endings, encoded_ids=ids, index=named
+        )
 
     def __iter__(self) -> Iterator["Episodes"]:
         return (self[index : index + 1] for index in range(len(self)))
 
     def __add__(self, other: "Episodes") -> "Episodes":
         return Episodes.join([self, other])
+
+    def _padded(self, name: str) -> Any:
+        if isinstance(self.stored, Flat):
+            return self.stored.padded(name, self.width)
+        return getattr(self.stored, name)
 
     def _facts(self) -> dict[str, Any]:
         counted = isinstance(self.steps, np.ndarray) and len(self)
@@ -211,32 +276,7 @@ def check_episodes(data: Any) -> None:
         raise ValueError("there are no episodes")
 
 
-def reindexed(indices: np.ndarray, source: Labels, target: Labels) -> np.ndarray:
-    """Indices into `source` as indices into `target`. -1 stays -1."""
-    if source == target:
-        return indices
-    return np.append(positions(source, target), -1).astype(np.int32)[indices]
-
-
-def _pooled(label_sets: list[Labels]) -> Labels:
-    pool = max(label_sets, key=lambda labels: (not isinstance(labels, range), len(labels)))
-    for labels in label_sets:
-        missing = [labels[i] for i in np.flatnonzero(positions(labels, pool) < 0).tolist()]
-        if missing and isinstance(labels, range):
-            raise ValueError(
-                f"cannot join {len(labels)} plain indices with the labels {show(pool)}"
-            )
-        pool = (*pool, *missing) if missing else pool
-    return pool
-
-
-def _per_episode(name: str, values: Any, steps: np.ndarray) -> Any:
-    listed = hasattr(values, "__len__") and not np.isscalar(values)
-    if not listed or getattr(values, "ndim", 1) != 1 or len(values) != len(steps):
-        raise ValueError(f"{name} must have one entry for each of the {len(steps)} episodes")
-    return values
-
-
-def _encoded(ids: Any) -> np.ndarray:
+def encode_ids(ids: Any) -> np.ndarray:
+    """Episodes' names as `Episodes.encoded_ids` holds them."""
     texts = np.array([json.dumps(as_label(name), default=str).encode() for name in ids])
     return texts.view(np.uint8).reshape(len(texts), -1)

@@ -4,50 +4,58 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes
-from omle_jax.model.spaces import Labels
+from omle_jax.model.flat import TERMINATED, UNSEEN, Flat, positions_within
+from omle_jax.model.spaces import Labels, Spaces
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_RESERVED = ("episode", "step", "action", "reward", "terminated", "id")
 
-def episodes_frame(episodes: Episodes) -> "pd.DataFrame":
+
+def episodes_frame(
+    flat: Flat, endings: np.ndarray, spaces: Spaces, ids: list[Any]
+) -> "pd.DataFrame":
     """One row per step, in the layout that `read_episodes` reads by default.
 
     The columns are `episode`, `step`, `action`, `observation`, `reward` and `terminated`, less
     those that the episodes have nothing for. Step t holds the t-th action and what followed it.
     Step 0, which has no action, is there if any episode needs it. Where ids repeat, `episode` is
-    the position and a further column, `id`, has them.
+    the position and a further column, `id`, has them. Channels stand in for `observation`, each
+    under its name.
     """
     import pandas as pd
 
-    spaces, steps = episodes.spaces, np.asarray(episodes.steps)
-    observations, endings = np.asarray(episodes.observations), np.asarray(episodes.endings)
-    has_actions = spaces.actions != range(1)
-    present = np.arange(observations.shape[1]) <= steps[:, None]
-    present[:, 0] = not has_actions or (observations[:, 0] >= 0).any() or (steps == 0).any()
-    owner, step = np.nonzero(present)
+    steps, has_actions = np.asarray(flat.steps), spaces.actions != range(1)
+    opens = not has_actions or (flat.first >= 0).any() or (steps == 0).any()
+    owner, step = np.arange(len(steps)).repeat(steps + opens), positions_within(steps + opens)
+    step += not opens
+    seen = flat.rows() if opens else np.asarray(flat.observations)
 
-    def by_row(table: Any, blank: float) -> np.ndarray:
-        return np.pad(table, ((0, 0), (1, 0)), constant_values=blank)[present]
+    def by_row(values: Any, blank: float) -> np.ndarray:
+        return np.insert(np.asarray(values), flat.starts, blank) if opens else np.asarray(values)
 
-    ids = episodes.ids
     repeated = len(set(ids)) < len(ids)
-    columns = {"episode": owner if repeated else _labelled(owner, ids), "step": step}
+    columns = {"episode": owner if repeated else labelled(owner, ids), "step": step}
     if has_actions:
-        columns["action"] = _labelled(by_row(episodes.actions, -1), spaces.actions)
-    columns["observation"] = _labelled(observations[present], spaces.observations)
-    if episodes.rewards is not None:
-        columns["reward"] = by_row(episodes.rewards, np.nan)
+        columns["action"] = labelled(by_row(flat.actions, -1), spaces.actions)
+    shown = {"observation": labelled(seen, spaces.observations)} if seen.ndim == 1 else {}
+    for place, (name, labels) in enumerate(spaces.channels or ()):
+        shown[f"observation {name}" if name in _RESERVED else name] = labelled(
+            seen[:, place], labels
+        )
+    columns |= shown
+    if flat.rewards is not None:
+        columns["reward"] = by_row(flat.rewards, np.nan)
     if (endings != UNSEEN).any():
         ending = np.where(step == steps[owner], endings[owner], 0)
         columns["terminated"] = pd.arrays.BooleanArray(ending == TERMINATED, ending == UNSEEN)
     if repeated:
-        columns["id"] = _labelled(owner, ids)
+        columns["id"] = labelled(owner, ids)
     return pd.DataFrame(columns)
 
 
-def _labelled(indices: np.ndarray, labels: Labels) -> Any:
+def labelled(indices: np.ndarray, labels: Labels) -> Any:
     """Labels by index, missing where it is -1. Whole numbers stay whole beside missing ones."""
     import pandas as pd
 
