@@ -178,7 +178,8 @@ def test_a_slice_of_lopsided_episodes_is_padded_to_its_own_longest(lopsided):
     data, given = lopsided
     picked = [900, 3, 3, 41]
     seen, taken, paid = ([rows[n] for n in picked] for rows in given.values())
-    expected = make(seen, taken, rewards=paid, observation_labels=3, reward_values=[0, 1])
+    labels = {"observation_labels": 3, "action_labels": 2, "reward_values": [0, 1]}
+    expected = make(seen, taken, rewards=paid, **labels)
     assert_same(data[picked], expected)
     assert_same(data[:700] + data[700] + data[701:], data)
     assert len(data.to_dataframe()) == data.steps.sum() + len(data)

@@ -10,6 +10,8 @@ import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 _EDGE = r"(-?inf|-?[0-9]+(?:\.[0-9]+)?(?:e[+-][0-9]+)?)"
 _INTERVAL = re.compile(rf"\({_EDGE}, {_EDGE}(?:\]|(?<=inf)\))")
 
@@ -30,7 +32,10 @@ def in_bins(value: Any, labels: Sequence[Hashable]) -> Any:
         return tuple(map(in_bins, value, zip(*alike, strict=True)))
     if not isinstance(value, numbers.Real) or not math.isfinite(value):
         return value
-    holding = [label for label, low, high in intervals(tuple(labels)) if low < float(value) <= high]
+    bins = intervals(tuple(labels))
+    # A float32 reading of 0.1 is a little over 0.1, but stands for that edge.
+    reading = next((high for *_, high in bins if float(np.float32(high)) == value), float(value))
+    holding = [label for label, low, high in bins if low < reading <= high]
     return holding[0] if len(holding) == 1 else value
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from omle_jax.base.arrays import namespace
+from omle_jax.model.bins import in_bins
 from omle_jax.model.channels import Channels, Combinations
 
 # A `range` stands for plain indices: things that were never given labels.
@@ -102,7 +103,10 @@ class Spaces:
                     "or None for not observed"
                 )
             return int(np.ravel_multi_index(tuple(indices), [len(own) for _, own in self.channels]))
-        index = self._observation_indices.get(as_label(observation), -1)
+        label, indices_of = as_label(observation), self._observation_indices
+        index = indices_of.get(label, -1)
+        if index < 0 and not self.open_observations:
+            index = indices_of.get(in_bins(label, self.observations), -1)
         if index < 0 and not self.open_observations:
             raise ValueError(f"observation {observation!r} is not among {show(self.observations)}")
         return index
@@ -126,6 +130,7 @@ class Spaces:
             # NaN and pandas' NA do not equal themselves.
             if part is None or (part == part) is not True:
                 return -1
+            part = part if part in labels else in_bins(part, labels)
             if part not in labels:
                 raise ValueError(f"{name} is {part!r}, which is not among {show(labels)}")
             return labels.index(part)
