@@ -81,3 +81,29 @@ def test_masks_name_a_channel():
     np.testing.assert_array_equal(moved.emission["mood"], model.emission["mood"])
     squares = np.asarray(model.emission["diet"]) ** 2 * [0, 1, 1]
     np.testing.assert_allclose(moved.emission["diet"], squares / squares.sum(1)[:, None], atol=1e-6)
+
+
+@pytest.mark.parametrize("given", ["state", "action", "move"])
+def test_align_undoes_a_renumbering(given):
+    model, order = clinic(3, given, states=4), np.array([2, 0, 3, 1])
+    emission = {name: np.asarray(t)[..., order, :] for name, t in reversed(model.emission.items())}
+    shuffled = om.POMDP(
+        np.asarray(model.initial)[order],
+        np.asarray(model.transition)[:, order][..., order],
+        {name: t[:, order] if given == "move" else t for name, t in emission.items()},
+        emission_given=given,
+        observation_labels=LABELS,
+        action_labels=model.spaces.actions,
+    )
+    for name, table in rows_of(om.align(shuffled, model)).items():
+        np.testing.assert_array_equal(table, rows_of(model)[name])
+
+
+def test_channels_are_drawn_side_by_side():
+    plt = pytest.importorskip("matplotlib.pyplot")
+    model = clinic()
+    drawn = om.plots.emission(model).images[0].get_array()
+    np.testing.assert_array_equal(drawn[:, 3:], model.emission["diet"])
+    alone = om.plots.emission(model, channel="mood")
+    assert [text.get_text() for text in alone.get_xticklabels()] == LABELS["mood"]
+    plt.close("all")

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import replaced
+from omle_jax.model.joint import channel_models
 from omle_jax.model.pomdp import EMISSION_AXES, POMDP, check_model, step_tables
 from omle_jax.model.spaces import match
 from omle_jax.model.symbols import as_learner_sees, opening_emission, stacked, step_emission
@@ -101,6 +102,8 @@ class _Agreement:
 
 def _comparable(model: POMDP, reference: POMDP) -> list[tuple[np.ndarray, np.ndarray]]:
     """Both models' openings, transitions and emissions, over the model's labels."""
+    if model.spaces.channels and reference.spaces.channels:
+        return _side_by_side(channel_models(model), channel_models(reference))
     own, other, owners = model.spaces, reference.spaces, ("the model", "the reference")
     actions = match("action", own.actions, other.actions, owners)
     seen = match("observation", own.observations, other.observations, owners)
@@ -119,6 +122,19 @@ def _comparable(model: POMDP, reference: POMDP) -> list[tuple[np.ndarray, np.nda
     everything = slice(None)
     pairs = tables(model, everything, everything), tables(reference, actions, seen)
     return list(zip(*pairs, strict=True))
+
+
+def _side_by_side(own: dict[Any, POMDP], other: dict[Any, POMDP]) -> list[Any]:
+    """`_comparable` for the channels that two models share, as the columns of one table."""
+    shared = [_comparable(own[name], other[name]) for name in own if name in other]
+    if not shared:
+        raise ValueError(f"the model has the channels {list(own)}, the reference {list(other)}")
+    firsts, moves, emitted = zip(*shared, strict=True)
+
+    def joined(pairs: Any) -> list[np.ndarray]:
+        return [np.concatenate(tables, -1) for tables in zip(*pairs, strict=True)]
+
+    return [joined(firsts), moves[0], joined(emitted)]
 
 
 def _with_symbols(moves: np.ndarray, emitted: np.ndarray) -> np.ndarray:
@@ -156,10 +172,11 @@ def _permuted(model: POMDP, orders: np.ndarray) -> POMDP:
     tables = {
         "initial": np.asarray(model.initial)[first],
         "transition": reordered(model.transition, 3, {-2: left, -1: arrived}),
-        "emission": reordered(model.emission, len(EMISSION_AXES[form]), axes[form]),
+        "emission": jax.tree.map(
+            lambda table: reordered(table, len(EMISSION_AXES[form]), axes[form]), model.emission
+        ),
+        "first_emission": jax.tree.map(lambda t: np.asarray(t)[first], model.first_emission),
     }
-    if model.first_emission is not None:
-        tables["first_emission"] = np.asarray(model.first_emission)[first]
     if model.hidden_reward is not None:
         tables["hidden_reward"] = reordered(model.hidden_reward, 4, axes["move"])
     labels = model.state_labels

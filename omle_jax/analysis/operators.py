@@ -10,6 +10,7 @@ from omle_jax.base.arrays import at_step, contract, is_traced, namespace
 from omle_jax.base.checks import check_count, check_memory
 from omle_jax.base.display import Summarised
 from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import Spaces, match
 from omle_jax.model.symbols import stacked
@@ -102,6 +103,7 @@ def observable_operators(model: POMDP, window: int = 1) -> ObservableOperators:
         `.probability(episodes)`.
     """
     check_model(model)
+    model = joint(model)
     spaces = model.spaces
     if model.emission_given != "state" or model.terminal or spaces.ends or spaces.rewards:
         raise ValueError(

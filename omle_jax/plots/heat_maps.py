@@ -8,6 +8,7 @@ import numpy as np
 from omle_jax.base.arrays import at_step
 from omle_jax.base.checks import check_count
 from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.model.joint import channel_models
 from omle_jax.model.pomdp import EMISSION_AXES, POMDP, check_model
 from omle_jax.model.spaces import Spaces, as_label, show
 from omle_jax.model.symbols import opening_emission, stacked
@@ -46,6 +47,7 @@ def emission(
     step: int = 0,
     state: Any = None,
     first: bool = False,
+    channel: Any = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """What each state emits, as a heat map; one for each action if emissions depend on it.
@@ -59,6 +61,7 @@ def emission(
         state: For emissions given the move, the state left, by label; rows are then the states
             arrived in. Left out, rows are the states left, averaged over where they lead.
         first: Draw the table of the first observation instead.
+        channel: One channel, by name. Left out, they stand side by side.
         ax: The axes to draw on. Left out, a new figure's.
     """
     check_model(model)
@@ -68,32 +71,59 @@ def emission(
             f'state= needs emission_given="move" and one of {show(model.state_labels)}, but it is '
             f"{state!r} and emissions are given the {form}"
         )
-    if first:
-        if not model.first_seen:
-            raise ValueError("the model sees nothing before the first action")
-        ax = draw_panels(
-            ax, opening_emission(model)[None], [""], states, _texts(spaces.observations)
-        )
-        return _titled(ax, "First observation", "observation", "state", False)
-
-    table, when = _at(model.emission, len(EMISSION_AXES[form]), step)
+    if first and not model.first_seen:
+        raise ValueError("the model sees nothing before the first action")
+    parts = channel_models(model) if spaces.channels else {None: model}
+    if channel is not None:
+        if channel not in parts:
+            raise ValueError(
+                f"channel is {channel!r}, but the model has {show(spaces.observations)}"
+            )
+        parts = {None: parts[channel]}
     actions, titles = _actions(spaces, action)
-    row = "new state"
-    if form == "state":
-        table, actions, titles, row = table[None], [0], [""], "state"
-    elif form == "move" and state is None:
+    if first or form == "state":
+        actions, titles = [0], [""]
+    tables, columns, row, when = [], [], "state", ""
+    for name, part in parts.items():
+        if not first:
+            table, row, when = _emitted(part, step, state)
+            table, symbols = _shown(table[actions], part.spaces)
+        elif name is None or name in dict(spaces.channels or ()):
+            table, symbols = opening_emission(part)[None], _texts(part.spaces.observations)
+        else:
+            continue
+        tables += [table, np.full((*table.shape[:2], 1), np.nan)]
+        columns += [*(s if name is None else f"{text_of(name)}\n{s}" for s in symbols), " "]
+    ax = draw_panels(ax, np.concatenate(tables[:-1], -1), titles, states, columns[:-1])
+    paid = spaces.rewards is not None and not first
+    across = "observation" + " and reward" * paid if channel is None else text_of(channel)
+    title = "First observation" if first else f"Emissions{when}"
+    return _titled(ax, title, across, row, any(titles))
+
+
+def _emitted(model: POMDP, step: int, state: Any) -> tuple[np.ndarray, str, str]:
+    """`[actions, S, symbols]`, what its rows are, and words for the title."""
+    table, when = _at(model.emission, len(EMISSION_AXES[model.emission_given]), step)
+    if model.emission_given == "state":
+        return table[None], "state", when
+    if model.emission_given == "action":
+        return table, "new state", when
+    if state is None:
         moves, moved_when = _at(model.transition, 3, step)
-        table, row, when = (moves[..., None] * table).sum(2), "old state", when or moved_when
-    elif form == "move":
-        table = table[:, model.state_labels.index(as_label(state))]
-        when = f" on leaving {text_of(as_label(state))}{when}"
-    table, symbols = table[actions], _symbols(spaces)
-    if len(symbols) > len(spaces.observations):
-        kept = table.max((0, 1)) >= min(1e-3, table.max())
-        table, symbols = table[..., kept], list(itertools.compress(symbols, kept))
-    ax = draw_panels(ax, table, titles, states, symbols)
-    column = "observation" + " and reward" * (spaces.rewards is not None)
-    return _titled(ax, f"Emissions{when}", column, row, any(titles))
+        return (moves[..., None] * table).sum(2), "old state", when or moved_when
+    table = table[:, model.state_labels.index(as_label(state))]
+    return table, "new state", f" on leaving {text_of(as_label(state))}{when}"
+
+
+def _shown(table: np.ndarray, spaces: Spaces) -> tuple[np.ndarray, list[str]]:
+    """The columns worth drawing, and their symbols."""
+    paid = [""] if spaces.rewards is None else [f"\n{reward:+g}" for reward in spaces.rewards]
+    ended = ["", "\nends"][: 1 + spaces.ends]
+    symbols = list(map("".join, itertools.product(_texts(spaces.observations), paid, ended)))
+    if len(symbols) == len(spaces.observations):
+        return table, symbols
+    kept = table.max((0, 1)) >= min(1e-3, table.max())
+    return table[..., kept], list(itertools.compress(symbols, kept))
 
 
 def beliefs(
@@ -124,8 +154,12 @@ def beliefs(
     )[0, :count]
     across, columns = "step", _texts(range(count))
     if count <= _MOST_LABELLED_STEPS:
-        seen = [*_texts(spaces.observations), "–"]
-        lines = {"observation": [seen[index] for index in one.observations[0, :count]]}
+        channels = spaces.channels or [("observation", spaces.observations)]
+        seen = np.asarray(one.observations[0, :count]).reshape(count, -1).T
+        lines = {
+            text_of(name): ["–" if index < 0 else text_of(labels[index]) for index in indices]
+            for (name, labels), indices in zip(channels, seen.tolist(), strict=True)
+        }
         if len(spaces.actions) > 1:
             taken = [spaces.actions[index] for index in one.actions[0, : count - 1]]
             lines = {"action": ["start", *_texts(taken)], **lines}
@@ -153,12 +187,6 @@ def _actions(spaces: Spaces, action: Any) -> tuple[list[int], list[str]]:
     if spaces.actions == range(1):
         return chosen, [""]
     return chosen, [named("action", spaces.actions[index]) for index in chosen]
-
-
-def _symbols(spaces: Spaces) -> list[str]:
-    paid = [""] if spaces.rewards is None else [f"\n{reward:+g}" for reward in spaces.rewards]
-    ended = ["", "\nends"][: 1 + spaces.ends]
-    return list(map("".join, itertools.product(_texts(spaces.observations), paid, ended)))
 
 
 def _texts(labels: Any) -> list[str]:

@@ -22,7 +22,10 @@ def draw_panels(
     rows: Sequence[str],
     columns: Sequence[str],
 ) -> "Axes":
-    """One heat map for each of `tables`, `[panels, rows, columns]`, on one colour scale."""
+    """One heat map for each of `tables`, `[panels, rows, columns]`, on one colour scale.
+
+    NaN is left blank.
+    """
     count, height, width = tables.shape
 
     def cell_with(across: int) -> float:
@@ -47,7 +50,7 @@ def draw_panels(
     pitch_x, pitch_y = width * (1 + GAP / 2 / wide), height * (1 + GAP / tall)
 
     # A table spread over many states would look blank on a scale that ran to 1.
-    top = 1.0 if tables.max() >= 0.5 else float(tables.max()) or 1.0
+    top = 1.0 if np.nanmax(tables) >= 0.5 else float(np.nanmax(tables)) or 1.0
     numbered = wide / width >= 0.36 and tall / height >= 0.2
     for panel, (table, title) in enumerate(zip(tables, titles, strict=True)):
         x, y = panel % across * pitch_x - 0.5, panel // across * pitch_y - 0.5
