@@ -13,6 +13,9 @@ from oracles import FORMS, random_model
 import omle_jax as om
 from omle_jax.base.arrays import replaced
 from omle_jax.learners.run import History, Run
+from omle_jax.model.flat import Flat, positions_within
+from omle_jax.model.row_index import RowIndex
+from omle_jax.model.spaces import Spaces
 from omle_jax.storage.archive import read_archive, write_archive
 
 SAVED = Path(__file__).parent / "saved"
@@ -51,6 +54,42 @@ def examples():
     return {"model": model, "policy": policy, "episodes": data, "run": run}
 
 
+def examples_2():
+    """The same for version 2, which adds channels, costs, ragged logs, cycles and open spaces."""
+    labels = {"mood": ["bad", "good"], "pulse": ["(-inf, 60]", "(60, inf]"]}
+    halves, sure = [[[0.5, 0.5]], [[0.25, 0.75]]], [[[1, 0]], [[0, 1]]]
+    model = om.POMDP(
+        [1],
+        [[[1]], [[1]]],
+        {"mood": halves, "pulse": sure, "reward": halves, "ended": sure},
+        reward={"mood": {"good": 2}},
+        emission_given="action",
+        first_emission={"mood": [[1, 0]], "pulse": [[0, 1]]},
+        cost={"visit": 0.25},
+        action_labels=["wait", "visit"],
+        observation_labels=labels,
+        reward_values=[0, 1],
+        ends=True,
+    )
+    found = Spaces((("door", 1),), ("wait", "visit"), (0.0, 1.0), False, None, True, True)
+    policy = om.Policy(
+        np.ones(1, np.float32),
+        np.zeros((1, 2), np.int32),
+        np.eye(2, dtype=np.float32)[None],
+        np.array([1] * 4 + [0] * 4, np.int32).reshape(1, 2, 1, 2, 2),
+        found,
+    )
+    steps = np.array([2000] + [1] * 600, np.int32)
+    seen = (np.arange(2 * 3201, dtype=np.int32) % 3 - 1).reshape(-1, 2)
+    flat = Flat.of_rows(seen, np.ones(2600, np.int32), np.zeros(2600), steps)
+    index = RowIndex(
+        ("site", "id"), positions_within(steps + 1).astype(np.int32), np.arange(2001), "int64"
+    )
+    data = om.Episodes.from_flat(flat, np.zeros(601, np.int8), model.spaces, None, index)
+    run = Run(policy, model, data[1:3], History([{"round": 0, "states": 1}]))
+    return {"model": model, "policy": policy, "episodes": data, "run": run}
+
+
 def assert_same(found, expected):
     assert type(found) is type(expected)
     if isinstance(expected, Run):
@@ -59,6 +98,8 @@ def assert_same(found, expected):
         for name in ("policy", "model", "data"):
             assert_same(getattr(found, name), getattr(expected, name))
         return
+    if isinstance(expected, om.Episodes):
+        np.testing.assert_equal(found.index.to_record(), expected.index.to_record())
     # The text tells 1 from 1.0 and True, which compare equal.
     assert str(jax.tree.structure(found)) == str(jax.tree.structure(expected))
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
@@ -99,7 +140,15 @@ def test_every_kind_comes_back_the_same(path, tolerance):
     symbols = random_model(0, observations=8, form="move", reward_values=[-1, 0.1], ends=True)
     typed = random_model(0, observation_labels=[1.0, "1", False], action_labels=[0, 1])
     bare = om.Episodes.from_sequences([[0]])
-    for thing in (*things.values(), unfinished, *models, symbols, typed, bare):
+    for thing in (
+        *things.values(),
+        *examples_2().values(),
+        unfinished,
+        *models,
+        symbols,
+        typed,
+        bare,
+    ):
         om.save(thing, path, overwrite=True)
         assert_same(om.load(path), thing)
 
@@ -110,6 +159,12 @@ def test_precision_is_kept_as_far_as_the_setting_allows(path):
         assert om.load(path).transition.dtype == np.float32
         om.save(random_model(0), path)
     assert_same(om.load(path), random_model(0))
+
+
+def test_rows_saved_with_few_digits_open_as_distributions(path):
+    om.save(examples()["model"], path)
+    rewritten(path, initial=np.array([0.33333, 0.66666, 0], np.float32))
+    np.testing.assert_allclose(om.load(path).initial, [1 / 3, 2 / 3, 0], rtol=2e-7)
 
 
 def test_extras_travel_beside_the_thing(path):
@@ -220,8 +275,8 @@ def test_newer_foreign_and_missing_files(path):
     with pytest.raises(ValueError, match="cannot read .*thing.omle"):
         om.load(path)
     om.save(examples()["run"], path)
-    rewritten(path, lambda manifest: manifest.update(version=2))
-    with pytest.raises(ValueError, match="version 2, from a newer omle_jax"):
+    rewritten(path, lambda manifest: manifest.update(version=3))
+    with pytest.raises(ValueError, match="version 3, from a newer omle_jax"):
         om.load(path)
     with pytest.raises(ValueError, match="holds a saved run"):
         om.save(examples()["run"], path)

@@ -17,14 +17,16 @@ from omle_jax.model.channels import Channels, Combinations
 Labels = Sequence[Hashable]
 
 
-class _Typed(tuple[Hashable, ...]):
+class TypedLabels(tuple[Hashable, ...]):
     """Labels that differ from others of another type, so `jit` tells (0, 1) from (False, True)."""
 
     __hash__ = tuple.__hash__
 
     def __eq__(self, other: object) -> bool:
         same = tuple.__eq__(self, other) is True
-        return same and (type(other) is not _Typed or self is other or repr(self) == repr(other))
+        return same and (
+            type(other) is not TypedLabels or self is other or repr(self) == repr(other)
+        )
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -155,7 +157,7 @@ class Spaces:
 
 def typed(labels: Labels) -> Labels:
     """Labels as a static field holds them."""
-    return _Typed(labels) if type(labels) in (tuple, list) else labels
+    return TypedLabels(labels) if type(labels) in (tuple, list) else labels
 
 
 def as_label(value: Any) -> Hashable:

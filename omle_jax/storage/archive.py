@@ -13,9 +13,10 @@ import numpy as np
 
 from omle_jax.base.checks import check_memory
 from omle_jax.formats.atomic import replacing
-from omle_jax.storage.records import Record, Saved, from_record, to_record
+from omle_jax.storage.fields import Record
+from omle_jax.storage.records import Saved, from_record, to_record
 
-FORMAT, VERSION = "omle_jax", 1
+FORMAT, VERSION = "omle_jax", 2
 MANIFEST = "manifest.json"
 RUN_FILE, MODEL_FILE = "run.omle", "model.omle"
 

@@ -4,25 +4,37 @@ The field names are the file format (docs/saved-files.md). Renaming an attribute
 not rename its field.
 """
 
+from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from omle_jax.base.arrays import replaced
-from omle_jax.base.checks import check_distributions
+from omle_jax.base.arrays import float_type, replaced
+from omle_jax.base.checks import check_distributions, normalised
 from omle_jax.learners.run import History, Run
 from omle_jax.model.episodes import Episodes
+from omle_jax.model.family import TABLES
+from omle_jax.model.flat import Flat
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.spaces import Labels, Spaces, as_labels, as_reward_values, nearest_reward
+from omle_jax.model.row_index import RowIndex
+from omle_jax.model.spaces import as_labels, nearest_reward
+from omle_jax.storage.fields import (
+    Record,
+    array_field,
+    checked,
+    labels_field,
+    read_spaces,
+    spaces_fields,
+)
 
 Saved = POMDP | Policy | Episodes | Run
-Record = dict[str, Any]
 
-_TABLES = ("initial", "transition", "emission", "first_emission", "reward", "hidden_reward")
+_TABLES = ("initial", "transition", "emission", "first_emission", "reward", "hidden_reward", "cost")
+_ROUNDINGS = 16  # by which a computed row may miss 1; a row further off was typed
 _POLICY = ("weights", "opening", "action_probs", "successor")
-_EPISODES = ("observations", "actions", "steps", "endings", "rewards")
 
 
 def to_record(thing: Any) -> Record:
@@ -30,21 +42,31 @@ def to_record(thing: Any) -> Record:
     if isinstance(thing, POMDP):
         return {
             "kind": "model",
-            **_spaces_record(thing.spaces),
-            "state_labels": _labels_record(thing.state_labels),
+            **spaces_fields(thing.spaces),
+            "state_labels": labels_field(thing.state_labels),
             "emission_given": thing.emission_given,
             "horizon": thing.horizon,
             "discount": float(thing.discount),
             "terminal": list(thing.terminal),
-            **{name: _array(getattr(thing, name)) for name in _TABLES},
+            **_table_fields(thing),
         }
     if isinstance(thing, Policy):
-        arrays = {name: _array(getattr(thing, name)) for name in _POLICY}
-        return {"kind": "policy", **_spaces_record(thing.spaces), **arrays}
+        arrays = {name: array_field(getattr(thing, name)) for name in _POLICY}
+        return {"kind": "policy", **spaces_fields(thing.spaces), **arrays}
     if isinstance(thing, Episodes):
-        arrays = {name: _array(getattr(thing, name)) for name in _EPISODES}
-        arrays["ids"] = _array(thing.encoded_ids)
-        return {"kind": "episodes", **_spaces_record(thing.spaces), **arrays}
+        stored = thing.flat() if thing.ragged else thing
+        return {
+            "kind": "episodes",
+            **spaces_fields(thing.spaces),
+            "first": array_field(thing.flat().first if thing.ragged else None),
+            "observations": array_field(stored.observations),
+            "actions": array_field(stored.actions),
+            "rewards": array_field(stored.rewards),
+            "steps": array_field(thing.steps),
+            "endings": array_field(thing.endings),
+            "ids": array_field(thing.encoded_ids),
+            **thing.index.to_record(),
+        }
     if isinstance(thing, Run):
         return {
             "kind": "run",
@@ -72,9 +94,27 @@ def from_record(record: Record) -> Saved:
     return readers[record["kind"]](record)
 
 
+def _table_fields(model: POMDP) -> Record:
+    """A table by channel is the fields `emission_0`, `emission_1` and so on."""
+    fields = {}
+    for name in _TABLES:
+        table = getattr(model, name)
+        parts = table.values() if isinstance(table, Mapping) else ()
+        fields[name] = None if parts else array_field(table)
+        fields.update({f"{name}_{place}": array_field(part) for place, part in enumerate(parts)})
+    return fields
+
+
 def _model(record: Record) -> POMDP:
-    tables = {name: record[name] for name in _TABLES}
-    spaces, states = _spaces(record), as_labels("state_labels", record["state_labels"])
+    spaces, states = read_spaces(record), as_labels("state_labels", record["state_labels"])
+    tables = {}
+    for name in _TABLES:
+        parts = spaces.emitted if name == "emission" else spaces.channels or ()
+        tables[name] = record.get(name)
+        if f"{name}_0" in record:
+            tables[name] = OrderedDict(
+                (channel, record[f"{name}_{place}"]) for place, (channel, _) in enumerate(parts)
+            )
     model = POMDP(
         **tables,
         horizon=record["horizon"],
@@ -83,45 +123,69 @@ def _model(record: Record) -> POMDP:
         terminal=[states[index] for index in record["terminal"]],
         state_labels=states,
         action_labels=spaces.actions,
-        observation_labels=spaces.observations,
+        observation_labels=dict(spaces.channels) if spaces.channels else spaces.observations,
         reward_values=spaces.rewards,
         ends=spaces.ends,
     )
-    # The constructor widens float32 tables where float64 is enabled.
-    narrow = {k: t for k, t in tables.items() if t is not None and t.dtype == np.float32}
-    return replaced(model, **jax.device_put(narrow))
+
+    # The constructor would widen float32 tables and move the last bit of a computed row.
+    def as_saved(name: str) -> Any:
+        def kept(saved: np.ndarray, built: jax.Array) -> jax.Array:
+            if saved.dtype not in (np.float32, float_type()) or saved.shape != built.shape:
+                return built
+            return jax.device_put(normalised(saved, _ROUNDINGS) if name in TABLES else saved)
+
+        return jax.tree.map(kept, tables[name], getattr(model, name))
+
+    return replaced(model, spaces=spaces, **{name: as_saved(name) for name in _TABLES})
 
 
 def _policy(record: Record) -> Policy:
-    spaces = _spaces(record)
+    spaces = read_spaces(record)
     seen, paid, _ = spaces.symbol_shape
     actions = len(spaces.actions)
-    horizon, nodes, _ = _checked(record, "action_probs", "f", (None, None, actions), 0).shape
-    mixed = len(_checked(record, "weights", "f", (None,), 0))
+    horizon, nodes, _ = checked(record, "action_probs", "f", (None, None, actions), 0).shape
+    mixed = len(checked(record, "weights", "f", (None,), 0))
     by_action = 1 if record["successor"].shape[2:3] == (1,) else actions
-    _checked(record, "opening", "iu", (mixed, seen + 1), 0, nodes)
-    _checked(record, "successor", "iu", (horizon - 1, nodes, by_action, seen + 1, paid), 0, nodes)
+    checked(record, "opening", "iu", (mixed, seen + 1), 0, nodes)
+    # A policy with cycles has one layer, which leads back to itself.
+    layers = 1 if horizon == len(record["successor"]) == 1 else horizon - 1
+    checked(record, "successor", "iu", (layers, nodes, by_action, seen + 1, paid), 0, nodes)
     for name in ("weights", "action_probs"):
         check_distributions(name, record[name])
     return Policy(**{name: record[name] for name in _POLICY}, spaces=spaces)
 
 
 def _episodes(record: Record) -> Episodes:
-    spaces = _spaces(record)
-    count, longest = _checked(record, "actions", "i", (None, None), -1, len(spaces.actions)).shape
-    _checked(record, "observations", "i", (count, longest + 1), -1, len(spaces.observations))
-    _checked(record, "steps", "iu", (count,), 0, longest + 1)
-    _checked(record, "endings", "i", (count,), -1, 2)
-    if record["ids"] is not None:
-        _checked(record, "ids", "u", (count, None))
-    data = Episodes(
-        **{name: record[name] for name in _EPISODES}, spaces=spaces, encoded_ids=record["ids"]
-    )
-    if (data.in_episode & (data.actions < 0)).any():
+    spaces = read_spaces(record)
+    steps = checked(record, "steps", "iu", (None,), 0)
+    count, ragged = len(steps), record.get("first") is not None
+    shape = (int(steps.sum()),) if ragged else (count, None)
+    shape = checked(record, "actions", "i", shape, -1, len(spaces.actions)).shape
+    sizes = np.array([len(own) for _, own in spaces.channels or ()] or len(spaces.observations))
+    if ragged:
+        checked(record, "first", "i", (count, *sizes.shape), -1, sizes)
+        checked(record, "observations", "i", (*shape, *sizes.shape), -1, sizes)
+    else:
+        checked(record, "observations", "i", (count, shape[1] + 1, *sizes.shape), -1, sizes)
+        checked(record, "steps", "iu", (count,), 0, shape[1] + 1)
+    endings, ids = checked(record, "endings", "i", (count,), -1, 2), record["ids"]
+    if ids is not None:
+        checked(record, "ids", "u", (count, None))
+    paid = None if record["rewards"] is None else checked(record, "rewards", "f", shape)
+    index = RowIndex.from_record(record, steps) if "step_codes" in record else RowIndex()
+    seen, taken = record["observations"], record["actions"]
+    if ragged:
+        flat = Flat(record["first"], seen, taken, paid, steps)
+        data = Episodes.from_flat(flat, endings, spaces, ids, index)
+    else:
+        data = replaced(Episodes(seen, taken, steps, endings, spaces, paid, ids), index=index)
+    flat = data.flat()
+    if (flat.actions < 0).any():
         raise ValueError("actions has a gap within an episode")
-    if record["rewards"] is not None:
-        paid = _checked(record, "rewards", "f", (count, longest))[data.in_episode]
-        if spaces.rewards and not (nearest_reward(paid, spaces.rewards)[1] | np.isnan(paid)).all():
+    if flat.rewards is not None and spaces.rewards and not spaces.open_rewards:
+        declared = nearest_reward(flat.rewards, spaces.rewards)[1]
+        if not (declared | np.isnan(flat.rewards)).all():
             raise ValueError("rewards holds a value that is not among reward_values")
     return data
 
@@ -134,61 +198,3 @@ def _run(record: Record) -> Run:
         History(record["history"]),
         None if record["value"] is None else float(record["value"]),
     )
-
-
-def _checked(
-    record: Record,
-    name: str,
-    kinds: str,
-    shape: tuple[int | None, ...],
-    least: float | None = None,
-    beyond: float = np.inf,
-) -> np.ndarray:
-    """An array field, given its dtype's kinds, its shape (None: any size) and its range."""
-    array = record[name]
-    fits = array.ndim == len(shape) and all(
-        size in (None, found) for size, found in zip(shape, array.shape, strict=True)
-    )
-    if not fits or array.dtype.kind not in kinds:
-        raise ValueError(
-            f"{name} is {array.dtype} of shape {list(array.shape)}, which does not fit the rest"
-        )
-    if least is not None and array.size and not (least <= array.min() and array.max() < beyond):
-        raise ValueError(f"{name} holds values out of range, from {array.min()} to {array.max()}")
-    return array
-
-
-def _array(values: Any) -> np.ndarray | None:
-    return None if values is None else np.asarray(values)
-
-
-def _spaces_record(spaces: Spaces) -> Record:
-    return {
-        "observation_labels": _labels_record(spaces.observations),
-        "action_labels": _labels_record(spaces.actions),
-        "reward_values": None if spaces.rewards is None else list(spaces.rewards),
-        "ends": bool(spaces.ends),
-    }
-
-
-def _spaces(record: Record) -> Spaces:
-    rewards = record["reward_values"]
-    return Spaces(
-        as_labels("observation_labels", record["observation_labels"]),
-        as_labels("action_labels", record["action_labels"]),
-        None if rewards is None else as_reward_values(rewards),
-        bool(record["ends"]),
-    )
-
-
-def _labels_record(labels: Labels) -> int | list[Any]:
-    """The number of plain indices, or else the labels."""
-    if isinstance(labels, range):
-        return len(labels)
-    for part in jax.tree.leaves(tuple(labels)):
-        if not isinstance(part, int | float | str):
-            raise ValueError(
-                f"the label {part!r} cannot be saved; labels must be numbers, text, True, False "
-                "or tuples of those"
-            )
-    return list(labels)

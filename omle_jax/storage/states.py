@@ -6,6 +6,7 @@ written, or read back exactly, is left out, and none of this is part of the file
 
 import dataclasses
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +16,13 @@ from jax.sharding import Mesh
 
 from omle_jax import __version__
 from omle_jax.base.arrays import replaced
+from omle_jax.model.spaces import TypedLabels
 
 Arrays = dict[str, np.ndarray]
+
+_COLLECTIONS: dict[str, Any] = {
+    kind.__name__: kind for kind in (tuple, list, TypedLabels, dict, OrderedDict)
+}
 
 
 def encode_state(state: Any, mesh: Mesh | None) -> tuple[Any, Arrays]:
@@ -56,10 +62,9 @@ def _encoded(value: Any, arrays: Arrays) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
-    if kind in (tuple, list):
-        return [kind.__name__, [_encoded(item, arrays) for item in value]]
-    if kind is dict:
-        return ["dict", [_encoded(pair, arrays) for pair in value.items()]]
+    if kind in _COLLECTIONS.values():
+        items = value.items() if isinstance(value, dict) else value
+        return [kind.__name__, [_encoded(item, arrays) for item in items]]
     if kind is range:
         return ["range", [value.start, value.stop, value.step]]
     if kind is np.ndarray or isinstance(value, np.generic):
@@ -76,9 +81,8 @@ def _encoded(value: Any, arrays: Arrays) -> Any:
 
 def _decoded(node: Any, arrays: Mapping[str, np.ndarray], mesh: Mesh | None) -> Any:
     match node:
-        case ["tuple" | "list" | "dict" as kind, items]:
-            collect: Any = {"tuple": tuple, "list": list, "dict": dict}[kind]
-            return collect(_decoded(item, arrays, mesh) for item in items)
+        case [str(kind), items] if kind in _COLLECTIONS:
+            return _COLLECTIONS[kind](_decoded(item, arrays, mesh) for item in items)
         case ["range", bounds]:
             return range(*bounds)
         case ["numpy", name]:
