@@ -96,7 +96,8 @@ class SoftmaxFamily(Summarised, eqx.Module):
             spaces = dataclasses.replace(
                 spaces, observations=as_labels("observations", observations)
             )
-        model = blank_model(spaces, states, emission_given, False, None if stationary else horizon)
+        steps = None if stationary else horizon
+        model = blank_model(spaces, states, emission_given, emission_given == "state", steps)
         if not stationary and horizon is None:
             raise ValueError("stationary=False needs a horizon")
         rng = generator(key)
@@ -195,6 +196,7 @@ def blank_model(
         uniform(*moves),
         emission,
         first_emission=first if by_first else None,
+        first_unseen=not first_seen,
         emission_given=emission_given,
         action_labels=spaces.actions,
         observation_labels=labels,

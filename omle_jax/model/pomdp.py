@@ -46,6 +46,8 @@ class POMDP(Summarised, eqx.Module):
         emission_given: What an observation depends on: "state", "action" or "move".
         first_emission: `[S, O]`, for the first observation of an "action" or "move" model. Left
             out, nothing is seen before the first action.
+        first_unseen: Whether a "state" model shows nothing, and pays nothing, before the first
+            action. It is so when fitted to a log that has no first observations.
         cost: What each action costs, taken from its reward: `[A]`, or a mapping from label.
         hidden_reward: Reward that depends on hidden state, in place of `reward`: `[A, S]` by the
             state left, or `[A, S, S, O]` or `[horizon, A, S, S, O]`; an axis may have size 1.
@@ -69,6 +71,7 @@ class POMDP(Summarised, eqx.Module):
     discount: float
     horizon: int | None = eqx.field(static=True)
     emission_given: EmissionGiven = eqx.field(static=True)
+    first_unseen: bool = eqx.field(static=True)
     terminal: tuple[int, ...] = eqx.field(static=True)
     state_labels: Labels = eqx.field(static=True)
     spaces: Spaces = eqx.field(static=True)
@@ -84,6 +87,7 @@ class POMDP(Summarised, eqx.Module):
         *,
         emission_given: EmissionGiven = "state",
         first_emission: Any = None,
+        first_unseen: bool = False,
         cost: Reward | None = None,
         hidden_reward: Any = None,
         terminal: Any = (),
@@ -96,6 +100,8 @@ class POMDP(Summarised, eqx.Module):
         check_emission_given(emission_given)
         if first_emission is not None and emission_given == "state":
             raise ValueError('first_emission needs emission_given="action" or "move"')
+        if first_emission is not None and first_unseen:
+            raise ValueError("first_emission cannot be combined with first_unseen")
         if hidden_reward is not None and (reward is not None or reward_values is not None):
             raise ValueError("hidden_reward cannot be combined with reward or reward_values")
         shapes = Shapes(None if horizon is None else check_horizon(horizon))
@@ -139,6 +145,7 @@ class POMDP(Summarised, eqx.Module):
         self.discount = check_discount(discount)
         self.horizon = shapes.horizon
         self.emission_given = emission_given
+        self.first_unseen = bool(first_unseen) and emission_given == "state"
 
     @property
     def states(self) -> int:
@@ -153,7 +160,8 @@ class POMDP(Summarised, eqx.Module):
     @property
     def first_seen(self) -> bool:
         """Whether there is an observation before the first action."""
-        return self.emission_given == "state" or self.first_emission is not None
+        by_state = self.emission_given == "state" and not self.first_unseen
+        return by_state or self.first_emission is not None
 
     def _facts(self) -> dict[str, Any]:
         def counted(labels: Labels) -> str:
@@ -171,6 +179,7 @@ class POMDP(Summarised, eqx.Module):
             "actions": counted(self.spaces.actions),
             "observations": show(seen) if self.spaces.channels else counted(seen),
             "emission given": self.emission_given,
+            "first observation": "not seen" if self.first_unseen else None,
             "tables": "stationary" if self.stationary else "step-dependent",
             "reward": paid,
             "cost": None if self.cost is None else "by action",

@@ -37,7 +37,7 @@ def step_emission(model: POMDP) -> Any:
 def opening_emission(model: POMDP) -> Any:
     """P(first observation | s) as `[S, O]`, or None if nothing is seen before the first action."""
     model = joint(model)
-    if model.emission_given != "state":
+    if model.emission_given != "state" or model.first_unseen:
         return None if model.first_emission is None else stacked(model.first_emission, 2)[0]
     table = stacked(model.emission, 2)[0]
     return table.reshape(model.states, len(model.spaces.observations), -1).sum(-1)
@@ -124,6 +124,7 @@ def emitting(model: POMDP, rewards: tuple[float, ...] | None = None) -> POMDP:
         emission=table if steps > 1 else table[0],
         first_emission=opening_emission(model),
         emission_given=form,
+        first_unseen=False,
         spaces=spaces,
         **changes,
     )
