@@ -1,13 +1,16 @@
+import dataclasses
 import itertools
+import math
 from collections import Counter
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracles import random_model
 
 import omle_jax as om
-from omle_jax.model.policy import in_spaces, then_uniform
+from omle_jax.model.policy import in_spaces, then_uniform, unrolled
 from omle_jax.model.spaces import Spaces
 
 SPACES = Spaces(("dry", "wet", (1, 2)), ("stay", "go"))
@@ -20,6 +23,7 @@ def keys():
 
 
 def random_policy(seed, spaces, horizon=3, nodes=4):
+    horizon, moves = (1, 1) if horizon == math.inf else (horizon, horizon - 1)
     rng = np.random.default_rng(seed)
     seen, paid, _ = spaces.symbol_shape
     actions = len(spaces.actions)
@@ -27,7 +31,7 @@ def random_policy(seed, spaces, horizon=3, nodes=4):
         np.ones(1),
         rng.integers(nodes, size=(1, seen + 1)),
         np.eye(actions)[rng.integers(actions, size=(horizon, nodes))],
-        rng.integers(nodes, size=(horizon - 1, nodes, actions, seen + 1, paid)),
+        rng.integers(nodes, size=(moves, nodes, actions, seen + 1, paid)),
         spaces,
     )
 
@@ -96,6 +100,60 @@ def test_two_policies_of_one_shape_have_one_structure():
     assert first == second and hash(first) == hash(second)
 
 
+def scanned(policy, seen, paid, key):
+    def step(node, inputs):
+        return policy.step(node, inputs[0], reward=inputs[1], key=key)[::-1]
+
+    return jax.lax.scan(step, policy.start(), (seen, paid))[1]
+
+
+@pytest.mark.parametrize("horizon", [1, 3, math.inf])
+def test_step_under_jit_vmap_and_scan_does_what_act_does(horizon):
+    policies = [random_policy(seed, PAYING, horizon) for seed in range(20)]
+    rng = np.random.default_rng(0)
+    seen, paid = rng.integers(-1, 3, (20, 4)), rng.choice(PAYING.rewards, (20, 4))
+    paid[:, 0] = 7
+    stack = jax.tree.map(lambda *leaves: np.stack(leaves), *policies)
+    assert stack.horizon == horizon
+    taken = jax.jit(jax.vmap(scanned))(stack, seen, paid, None).tolist()
+    for policy, indices, rewards, actions in zip(policies, seen, paid, taken, strict=True):
+        labels = [(*SPACES.observations, None)[index] for index in indices[: min(horizon, 4)]]
+        right = [SPACES.actions.index(action) for action in play(policy, labels, rewards)]
+        assert actions == right + [-1] * (4 - len(right))
+
+
+def test_step_draws_a_controller_once_and_an_action_at_every_step(keys):
+    mixture = om.Policy.mixture([om.Policy.from_actions(SPACES, ["go"] * 2), UNIFORM])
+    taken = jax.vmap(lambda key: scanned(mixture, np.zeros(2, int), None, key))(np.array(keys))
+    counts = np.bincount(taken @ np.array([2, 1]))
+    assert (abs(counts - [75, 75, 75, 375]) < 45).all()
+
+
+def test_an_open_policy_reads_what_it_has_no_label_for():
+    spaces = dataclasses.replace(PAYING, open_observations=True, open_rewards=True)
+    policy = dataclasses.replace(READING, spaces=spaces)
+    wider = Spaces(("fog", "wet"), SPACES.actions, (-0.8, 0.0, 9.0))
+    for seen in itertools.product(["fog", "wet"], repeat=3):
+        for paid, nearest in zip(wider.rewards, (-1, 0.1, 0.1), strict=True):
+            right = play(READING, [None if y == "fog" else y for y in seen], [nearest] * 3)
+            assert play(policy, seen, [paid] * 3) == right
+            assert play(in_spaces(policy, wider), seen, [paid] * 3) == right
+
+
+@pytest.mark.parametrize("nodes", [4, 100])
+def test_the_value_for_ever_and_its_gradient_are_those_of_a_long_horizon(nodes):
+    model = random_model(0, reward=[0, 1, 5])
+    policy = random_policy(0, model.spaces, math.inf, nodes)
+
+    def value(model, policy, horizon):
+        return om.evaluate(model, policy, horizon=horizon, discount=0.8)
+
+    long = jax.value_and_grad(value)(model, unrolled(policy, 80), 80)
+    for_ever = jax.value_and_grad(value)(model, policy, math.inf)
+    for got, right in zip(jax.tree.leaves(for_ever), jax.tree.leaves(long), strict=True):
+        np.testing.assert_allclose(got, right, rtol=1e-4, atol=1e-4)
+
+
 FIXED, UNIFORM = om.Policy.from_actions(SPACES, ["go"]), om.Policy.uniform(SPACES, 2)
 READING = random_policy(0, PAYING)
 
@@ -110,6 +168,12 @@ READING = random_policy(0, PAYING)
         (lambda: play(UNIFORM, ["dry"], key=0), "key must be one JAX key"),
         (lambda: play(READING, ["dry"] * 2), "step 1: this policy reads rewards"),
         (lambda: play(READING, ["dry"] * 2, [None, 3]), "reward 3 is not among the declared"),
+        (lambda: jax.jit(lambda y: FIXED.act(FIXED.start(), y))(0), "use policy.step"),
+        (lambda: FIXED.step(FIXED.start(), "dry"), "use act for labels"),
+        (lambda: FIXED.step(FIXED.start(), 3), "observation 3 is out of range"),
+        (lambda: UNIFORM.step(UNIFORM.start(), 0), "stochastic here; pass key="),
+        (lambda: scanned(READING, np.zeros(2, int), None, None), "reads rewards; pass reward="),
+        (lambda: play(jax.tree.map(lambda x: jnp.stack([x, x]), FIXED), ["dry"]), "a stack of 2"),
         (lambda: om.Policy.from_actions(SPACES, ["fly"]), "action 'fly' is not among"),
         (lambda: om.Policy.uniform(SPACES, 0), "horizon must be"),
         (lambda: om.Policy.uniform(random_model(0), 2), r"\.spaces, not a POMDP"),

@@ -1,13 +1,15 @@
 """A model reduced to what planning needs."""
 
+import math
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import contract, namespace
-from omle_jax.model.pomdp import POMDP
+from omle_jax.base.arrays import contract, is_traced, namespace, replaced
+from omle_jax.model.policy import Horizon
+from omle_jax.model.pomdp import POMDP, Reward, check_model, step_tables, with_task
 from omle_jax.model.symbols import opening_emission, stacked, step_emission, step_reward
 
 
@@ -32,12 +34,11 @@ class Dynamics(eqx.Module):
     emission: Float[Array, "#horizon #A #S S seen"]
     reward: Float[Array, "#horizon A S"]
     discount: float
-    horizon: int = eqx.field(static=True)
+    horizon: Horizon = eqx.field(static=True)
 
 
 def dynamics(model: POMDP) -> Dynamics:
-    """The planner's view of a model that has a horizon. The arrays are NumPy's unless traced."""
-    assert model.horizon is not None
+    """The planner's view of a model: for ever if it has no horizon. NumPy's unless traced."""
     xp = namespace(model)
     initial, transition = xp.asarray(model.initial), stacked(model.transition, 3)
     emission, first = step_emission(model), opening_emission(model)
@@ -51,9 +52,33 @@ def dynamics(model: POMDP) -> Dynamics:
     if model.terminal:
         goes_on = xp.where(np.isin(np.arange(model.states), model.terminal)[:, None], 0, goes_on)
     reward = _expected(transition, emission.sum(-1), step_reward(model))
-    return Dynamics(
-        opening, opening_reward, transition, goes_on, reward, model.discount, model.horizon
-    )
+    horizon = model.horizon or math.inf
+    return Dynamics(opening, opening_reward, transition, goes_on, reward, model.discount, horizon)
+
+
+def planning_task(
+    model: POMDP,
+    horizon: Horizon | None = None,
+    discount: float | None = None,
+    reward: Reward | None = None,
+    **more: Any,
+) -> POMDP:
+    """`with_task`, where `horizon` may be `math.inf`. The result then has no horizon."""
+    if not (isinstance(horizon, float) and horizon == math.inf):
+        return with_task(model, horizon, discount, reward, **more)
+    check_model(model)
+    task = with_task(model, None if model.horizon else 1, discount, reward, **more)
+    for name in step_tables(task):
+        raise ValueError(
+            f"the model's {name} changes with the step, so the horizon cannot be infinite; "
+            f"it can be at most {task.horizon}"
+        )
+    if not is_traced(task.discount) and task.discount >= 1:
+        raise ValueError(
+            "an infinite horizon needs a discount below 1, and the discount is 1; "
+            "pass discount=, or a finite horizon"
+        )
+    return replaced(task, horizon=None)
 
 
 def _expected(transition: Any, emission: Any, paid: Any) -> Any:

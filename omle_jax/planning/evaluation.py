@@ -1,24 +1,26 @@
 """The exact expected return of a policy in a model."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.base.arrays import AnyArray, at_step, contract, summed
-from omle_jax.model.dynamics import Dynamics, dynamics
-from omle_jax.model.policy import Policy, check_policy, in_spaces
-from omle_jax.model.pomdp import POMDP, Reward, check_model, with_task
-from omle_jax.model.symbols import emitting
+from omle_jax.base.arrays import AnyArray, at_step, contract, is_traced, replaced, summed
+from omle_jax.model.dynamics import Dynamics, dynamics, planning_task
+from omle_jax.model.policy import Horizon, Policy, check_policy, in_spaces, unrolled
+from omle_jax.model.pomdp import POMDP, Reward, check_model
+from omle_jax.model.symbols import emitting, learner_spaces
+from omle_jax.planning.fixed_point import fixed_point
 
 
 def evaluate(
     model: POMDP,
     policy: Policy,
     *,
-    horizon: int | None = None,
+    horizon: Horizon | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
 ) -> Float[Array, ""]:
@@ -26,36 +28,48 @@ def evaluate(
 
     It works under `jit`, `vmap` and `grad`. The policy may come from any model with the same
     spaces. `horizon`, `discount` and `reward` override the model's; a model with no horizon takes
-    the policy's.
+    the policy's, which may be `math.inf`.
     """
     check_model(model)
     check_policy(policy, 1)
     if horizon is None and model.horizon is None:
         horizon = policy.horizon
-    # Hidden rewards become symbols first: the policy still reads them when `reward` replaces them.
-    model = with_task(emitting(model, policy.spaces.rewards), horizon, discount, reward)
-    return controller_value(dynamics(model), controller(policy, model))
+    task = planning_task(model, horizon, discount, reward)
+    read = policy.spaces.rewards
+    if read is None or model.hidden_reward is None:
+        return controller_value(dynamics(task), controller(policy, task))
+    # The policy reads the hidden rewards as symbols, even where `reward` replaces what is paid.
+    if policy.spaces.open_rewards and not is_traced(model):
+        read = learner_spaces(model).rewards
+    shown = emitting(planning_task(model, task.horizon or math.inf, task.discount), read)
+    paid = dynamics(task)
+    process = replaced(dynamics(shown), reward=paid.reward, opening_reward=paid.opening_reward)
+    return controller_value(process, controller(policy, shown))
 
 
 class Controller(NamedTuple):
-    """A policy's arrays, indexed as one model's `Dynamics` are."""
+    """A policy's arrays, indexed as one model's `Dynamics` are. For ever, each has one layer."""
 
     weights: Float[AnyArray, " K"]
     opening: Int[AnyArray, "K first"]
     action_probs: Float[AnyArray, "horizon N A"]
-    successor: Int[AnyArray, "horizon-1 N #A seen"]
+    successor: Int[AnyArray, "moves N #A seen"]
 
 
 def controller(policy: Policy, model: POMDP) -> Controller:
-    """The policy as a controller in a model that has a horizon."""
+    """The policy as a controller for the model's horizon, or its own if the model has none."""
     horizon = model.horizon or policy.horizon
     check_policy(policy, horizon)
     policy = in_spaces(policy, model.spaces)
-    successor = policy.successor[: horizon - 1, :, :, :-1]
+    probs, successor = policy.action_probs, policy.successor
+    if horizon < math.inf:
+        policy = unrolled(policy, horizon)
+        probs, successor = policy.action_probs[:horizon], policy.successor[: horizon - 1]
+    successor = successor[:, :, :, :-1]
     return Controller(
         policy.weights,
         policy.opening[:, :-1] if model.first_seen else policy.opening[:, -1:],
-        policy.action_probs[:horizon],
+        probs,
         successor.reshape(*successor.shape[:3], successor.shape[3] * successor.shape[4]),
     )
 
@@ -77,18 +91,26 @@ def host_value(model: POMDP, policy: Policy) -> float:
 
 @jax.jit
 def controller_value(process: Dynamics, policy: Controller) -> Float[Array, ""]:
-    """The exact expected return, by backing node values up from the last step."""
-    last = process.horizon - 1
+    """The exact expected return, from the value of each first node in each state."""
 
-    def back_up(values: Float[Array, "N S"], inputs: tuple) -> tuple[Float[Array, "N S"], None]:
-        step, probs, successor = inputs
+    def later(values: Array, step: Any, probs: Array, successor: Array) -> Float[Array, "N S"]:
         ahead = expected(process, step, values, successor)
-        by_action = at_step(process.reward, step) + process.discount * ahead
-        return (probs[..., None] * by_action).sum(1), None
+        return process.discount * (probs[..., None] * ahead).sum(1)
 
-    values = contract("na,as->ns", policy.action_probs[last], at_step(process.reward, last))
-    inputs = jnp.arange(last), policy.action_probs[:last], policy.successor
-    values = jax.lax.scan(back_up, values, inputs, reverse=True)[0]
+    def paid(step: Any, probs: Array) -> Float[Array, "N S"]:
+        return contract("na,as->ns", probs, at_step(process.reward, step))
+
+    def back_up(values: Array, inputs: tuple) -> tuple[Float[Array, "N S"], None]:
+        return paid(*inputs[:2]) + later(values, *inputs), None
+
+    if process.horizon == math.inf:
+        layer = 0, policy.action_probs[0], policy.successor[0]
+        values = fixed_point(lambda ahead: later(ahead, *layer), paid(*layer[:2]), process.discount)
+    else:
+        last = process.horizon - 1
+        inputs = jnp.arange(last), policy.action_probs[:last], policy.successor
+        values = paid(last, policy.action_probs[last])
+        values = jax.lax.scan(back_up, values, inputs, reverse=True)[0]
     total = (policy.weights[:, None, None] * process.opening * values[policy.opening]).sum()
     return process.opening_reward + total
 
