@@ -1,6 +1,7 @@
 """A model reduced to what planning needs."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import contract, is_traced, namespace, replaced
+from omle_jax.model.joint import joint
 from omle_jax.model.policy import Horizon
 from omle_jax.model.pomdp import POMDP, Reward, check_model, step_tables, with_task
 from omle_jax.model.symbols import opening_emission, stacked, step_emission, step_reward
@@ -37,8 +39,12 @@ class Dynamics(eqx.Module):
     horizon: Horizon = eqx.field(static=True)
 
 
-def dynamics(model: POMDP) -> Dynamics:
-    """The planner's view of a model: for ever if it has no horizon. NumPy's unless traced."""
+def dynamics(model: POMDP, pay: Callable[[Any], Any] | None = None) -> Dynamics:
+    """The planner's view of a model: for ever if it has no horizon. NumPy's unless traced.
+
+    `pay` maps each table of rewards before it is averaged.
+    """
+    model, pay = joint(model), pay or (lambda rewards: rewards)
     xp = namespace(model)
     initial, transition = xp.asarray(model.initial), stacked(model.transition, 3)
     emission, first = step_emission(model), opening_emission(model)
@@ -46,12 +52,12 @@ def dynamics(model: POMDP) -> Dynamics:
     opening = initial[None] if first is None else first.T * initial
     opening_reward = xp.zeros((), initial.dtype)
     if first is not None and model.reward is not None:
-        opening_reward = (opening.sum(1) * stacked(model.reward, 1)[0]).sum()
+        opening_reward = (opening.sum(1) * pay(stacked(model.reward, 1)[0])).sum()
 
     goes_on = emission[..., 0].reshape(*emission.shape[:4], -1)
     if model.terminal:
         goes_on = xp.where(np.isin(np.arange(model.states), model.terminal)[:, None], 0, goes_on)
-    reward = _expected(transition, emission.sum(-1), step_reward(model))
+    reward = _expected(transition, emission.sum(-1), pay(step_reward(model)))
     horizon = model.horizon or math.inf
     return Dynamics(opening, opening_reward, transition, goes_on, reward, model.discount, horizon)
 
@@ -61,13 +67,13 @@ def planning_task(
     horizon: Horizon | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
-    **more: Any,
+    cost: Reward | None = None,
 ) -> POMDP:
     """`with_task`, where `horizon` may be `math.inf`. The result then has no horizon."""
     if not (isinstance(horizon, float) and horizon == math.inf):
-        return with_task(model, horizon, discount, reward, **more)
+        return with_task(model, horizon, discount, reward, cost)
     check_model(model)
-    task = with_task(model, None if model.horizon else 1, discount, reward, **more)
+    task = with_task(model, None if model.horizon else 1, discount, reward, cost)
     for name in step_tables(task):
         raise ValueError(
             f"the model's {name} changes with the step, so the horizon cannot be infinite; "
@@ -89,4 +95,6 @@ def _expected(transition: Any, emission: Any, paid: Any) -> Any:
         xp = namespace(emission, paid)
         paid = xp.broadcast_to(paid, paid.shape[:4] + emission.shape[4:])
         by_move = contract("...or,...or->...", emission, paid)
-    return (transition * by_move).sum(-1)
+    if is_traced(transition, by_move):
+        return (transition * by_move).sum(-1)
+    return np.einsum("...t,...t->...", transition, by_move)

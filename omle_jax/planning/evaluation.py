@@ -23,18 +23,19 @@ def evaluate(
     horizon: Horizon | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
+    cost: Reward | None = None,
 ) -> Float[Array, ""]:
     """The exact expected return of `policy` in `model`, in the rewards' units.
 
     It works under `jit`, `vmap` and `grad`. The policy may come from any model with the same
-    spaces. `horizon`, `discount` and `reward` override the model's; a model with no horizon takes
-    the policy's, which may be `math.inf`.
+    spaces. `horizon`, `discount`, `reward` and `cost` override the model's; a model with no
+    horizon takes the policy's, which may be `math.inf`.
     """
     check_model(model)
     check_policy(policy, 1)
     if horizon is None and model.horizon is None:
         horizon = policy.horizon
-    task = planning_task(model, horizon, discount, reward)
+    task = planning_task(model, horizon, discount, reward, cost)
     read = policy.spaces.rewards
     if read is None or model.hidden_reward is None:
         return controller_value(dynamics(task), controller(policy, task))

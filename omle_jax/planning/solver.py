@@ -61,6 +61,7 @@ def plan(
     horizon: int | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
+    cost: Reward | None = None,
     tolerance: float = 1e-5,
     seconds: float | Literal["auto"] | None = "auto",
     beliefs: int | None = None,
@@ -82,7 +83,7 @@ def plan(
             is as many as fit in about 1 GB.
     """
     began = time.monotonic()
-    model = with_task(model, horizon, discount, reward)
+    model = with_task(model, horizon, discount, reward, cost)
     assert model.horizon is not None
     if is_traced(model):
         raise ValueError("plan cannot run under jit, vmap or grad; plan outside, then use evaluate")
