@@ -6,7 +6,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import omle_jax as om
-from omle_jax.environments.simulation import episode_returns
+from omle_jax.environments.returns import episode_returns
 from omle_jax.environments.source import open_environment
 from omle_jax.model.episodes import TERMINATED, UNSEEN, WENT_ON
 from omle_jax.model.spaces import as_label
@@ -190,11 +190,10 @@ def test_paying_nothing_is_a_contradiction_once_something_is_paid():
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
-        ("CartPole-v1", {"reward_values": [1]}, "observation space has the continuous part"),
+        ("CartPole-v1", {"reward_values": [1]}, "continuous part.*DiscretizeObservation"),
         (Echo(spaces.Tuple([spaces.Text(3)])), {}, "unsupported part Text"),
         (Echo(spaces.MultiBinary(10**6)), {}, "more than 100,000 values"),
         (Echo(spaces.Discrete(10**12)), {}, "more than 100,000 values"),
-        (Countdown(), {"horizon": 3}, "rewards are not declared"),
         (Countdown(), {"reward": {0: 1}}, "pass horizon="),
         (Countdown(), {"horizon": 3, "reward": {9: 1}}, "reward names 9"),
         ("Nowhere-v0", {}, "cannot make the Gymnasium environment 'Nowhere-v0'"),

@@ -125,26 +125,20 @@ def _model_problem(model: POMDP, given: dict[str, Any], pairs: list[str] | None)
 
 
 def _gym_problem(text: str, horizon: int | None, pairs: list[str] | None, values: Any) -> _Problem:
-    from omle_jax.environments.gym_player import GymPlayer
+    from omle_jax.environments.gym_lanes import GymLanes
 
     try:
-        player = GymPlayer(text, horizon, None, None)
+        lanes = GymLanes(text)
     except ValueError as error:
-        if error.__cause__ is not None:
-            raise ValueError(
-                f"{text!r} is no file, and {str(error).rstrip('.?')}; {sources.BUILT_IN}"
-            ) from None
-        # An environment with no step limit. Any other fault is raised again here.
-        player = GymPlayer(text, _HORIZON if horizon is None else horizon, None, None)
-    with contextlib.closing(player):
-        observations = player.spaces.observations
-    if not pairs and values is None:
+        if error.__cause__ is None:
+            raise
         raise ValueError(
-            f"the rewards of {text} are not declared; pass --reward-values X,Y (the rewards that "
-            "can occur) or --reward LABEL=X (by observation)"
-        )
+            f"{text!r} is no file, and {str(error).rstrip('.?')}; {sources.BUILT_IN}"
+        ) from None
+    with contextlib.closing(lanes):
+        observations, limit = lanes.spaces.observations, lanes.own_horizon()
     settings = {
-        "horizon": min(player.horizon, _LONGEST_GYM_HORIZON),
+        "horizon": min(limit or _HORIZON, _LONGEST_GYM_HORIZON),
         "discount": 1.0,
         "states": min(max(len(observations), 2), _MOST_GYM_STATES),
         "alpha": 0.0,

@@ -1,1 +1,1 @@
-"""Where episodes come from: the simulator and Gymnasium."""
+"""Where episodes come from: a model, an environment written in JAX, or Gymnasium."""

@@ -41,16 +41,19 @@ def draw(
 
 
 class Controller:
-    """A policy acting in many episodes at once. It must be indexed as the environment is."""
+    """A policy acting in many episodes at once.
+
+    It must be indexed as the environment is, or have no observations and so read none.
+    """
 
     def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
         self._policy = jax.tree.map(np.asarray, policy)
         self._rng = rng
 
-    def start(self, seen: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
+    def start(self, seen: np.ndarray) -> Int[np.ndarray, " N"]:
         """The first nodes, given the first observations (-1 for none)."""
         chosen = draw(self._policy.weights[None], (seen,), self._rng)
-        return self._policy.opening[chosen, seen]
+        return self._policy.opening[chosen, self._columns(seen)]
 
     def act(self, step: int, nodes: Int[np.ndarray, " N"]) -> Int[np.ndarray, " N"]:
         """The actions taken at these nodes."""
@@ -61,4 +64,15 @@ class Controller:
     ) -> Int[np.ndarray, " N"]:
         """The next nodes, given the indices of the actions, observations and rewards."""
         successor = self._policy.successor[step]
-        return successor[nodes, actions if successor.shape[1] > 1 else 0, seen, paid]
+        _, by_action, _, by_reward = successor.shape
+        return successor[nodes, actions % by_action, self._columns(seen), paid % by_reward]
+
+    def _columns(self, seen: np.ndarray) -> np.ndarray | int:
+        """The policy's index of each observation. Channels, `[N, C]`, are taken jointly."""
+        spaces = self._policy.spaces
+        if not len(spaces.observations):
+            return -1
+        if spaces.channels is None:
+            return seen
+        sizes = [len(labels) for _, labels in spaces.channels]
+        return np.where(seen[:, 0] < 0, -1, np.ravel_multi_index(tuple(seen.T), sizes, "clip"))

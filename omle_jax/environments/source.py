@@ -1,21 +1,23 @@
 """An environment as the learning loop sees it: a task, and a way to play policies."""
 
+import contextlib
+import dataclasses
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from omle_jax.base.arrays import float_type
+from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.checks import check_count, check_memory
+from omle_jax.environments.jax_env import JaxEnv
+from omle_jax.environments.lanes import JaxLanes
+from omle_jax.environments.player import Player
 from omle_jax.environments.tabular import Simulator
+from omle_jax.environments.tasks import check_declaration, task_of
 from omle_jax.model.episodes import Episodes
-from omle_jax.model.policy import Policy
-from omle_jax.model.pomdp import POMDP, Reward, with_task
+from omle_jax.model.pomdp import POMDP, Reward
 from omle_jax.model.symbols import emitting, step_emission, step_reward
 from omle_jax.model.task import Task
-
-if TYPE_CHECKING:
-    from omle_jax.environments.gym_player import GymPlayer
 
 
 class Environment:
@@ -25,13 +27,13 @@ class Environment:
         task: What a learner is told.
     """
 
-    def __init__(self, task: Task, player: "Simulator | GymPlayer") -> None:
+    def __init__(self, task: Task, player: Simulator | Player) -> None:
         self.task = task
         self._player = player
 
     @cached_property
     def model(self) -> POMDP | None:
-        """The true model in the task's spaces, to score policies in. None for Gymnasium."""
+        """The true model in the task's spaces, to score policies in. None if there is none."""
         if not isinstance(self._player, Simulator):
             return None
         model = self._player.model
@@ -43,7 +45,18 @@ class Environment:
         check_memory("the model with its rewards and endings as symbols", size)
         return emitting(model, self.task.spaces.rewards)
 
-    def play(self, policy: Policy, episodes: int, key: Any, into: list[Episodes]) -> None:
+    @property
+    def gymnasium(self) -> Any:
+        """The Gymnasium environment, or None."""
+        return getattr(getattr(self._player, "lanes", None), "env", None)
+
+    def continue_from(self, data: Episodes) -> None:
+        """Keep the numbers that earlier episodes gave to observations found as they came."""
+        if self.task.spaces.open_observations:
+            lanes: Any = getattr(self._player, "lanes", None)
+            lanes.observations.add(data.spaces.observations)
+
+    def play(self, policy: Any, episodes: int, key: Any, into: list[Episodes]) -> None:
         """Play `episodes` episodes and append them to `into`, as one `Episodes`.
 
         After an interrupt, or an exception from the environment, those that were finished are
@@ -53,51 +66,53 @@ class Environment:
 
     def close(self) -> None:
         """Close a Gymnasium environment that was made from its id."""
-        if not isinstance(self._player, Simulator):
-            self._player.close()
+        self._player.close()
 
 
-def open_environment(
+def open_environment(env: Any, **settings: Any) -> Environment:
+    """A POMDP, a `JaxEnv`, a Gymnasium environment or its id, with `task_of`'s settings."""
+    if not isinstance(env, POMDP | JaxEnv):
+        return _open_gymnasium(env, **settings)
+    env, task = task_of(env, **settings)
+    if isinstance(env, POMDP):
+        return Environment(task, Simulator(env, task.spaces.rewards))
+    return Environment(task, Player(JaxLanes(env), task.horizon, task.reward, task.spaces.rewards))
+
+
+def _open_gymnasium(
     env: Any,
     *,
     horizon: int | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
     reward_values: Any = None,
-    episodes: int | None = None,
+    **settings: Any,
 ) -> Environment:
-    """A POMDP, a Gymnasium environment or its id, with the caller's settings in place of its own.
+    from omle_jax.environments.gym_lanes import GymLanes
 
-    `episodes` is the budget that the task tells the learner.
-    """
     check_declaration(reward, reward_values)
-    player: Simulator | GymPlayer
-    if isinstance(env, POMDP):
-        model = with_task(env, horizon, discount, reward)
-        player = Simulator(model, reward_values)
-        facts: Any = model
-        discount = model.discount
-    else:
-        from omle_jax.environments import gym_player
-
-        player = facts = gym_player.GymPlayer(env, horizon, reward, reward_values)
-    task = Task(
-        observations=player.spaces.observations,
-        actions=player.spaces.actions,
-        horizon=facts.horizon,
-        discount=1.0 if discount is None else discount,
-        reward=facts.reward,
-        reward_values=player.spaces.rewards,
-        first_seen=facts.first_seen,
-        ends=player.spaces.ends,
-        episodes=episodes,
-    )
-    return Environment(task, player)
-
-
-def check_declaration(reward: Reward | None, reward_values: Any) -> None:
-    """Refuse rewards that are declared in both ways at once."""
-    if reward is not None and reward_values is not None:
-        raise ValueError(
-            "pass reward= (by observation) or reward_values= (the rewards that can occur), not both"
+    lanes = GymLanes(env)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(lanes.close)
+        horizon = lanes.own_horizon() if horizon is None else horizon
+        if horizon is None:
+            raise ValueError(
+                "the environment has no step limit; pass horizon=, the number of actions"
+            )
+        task = Task(
+            observations=None if lanes.observations.open else lanes.spaces.observations,
+            actions=lanes.spaces.actions,
+            horizon=horizon,
+            discount=1.0 if discount is None else discount,
+            reward=reward,
+            reward_values=reward_values,
+            first_seen=lanes.first_seen,
+            **settings,
         )
+        on_failure.pop_all()
+    # Where every step costs, an ending is the best that could happen, so a learner must allow for
+    # one before it has seen any.
+    paid = task.spaces.rewards if task.reward is None else task.reward
+    if lanes.wrapped is None and paid is not None and np.max(paid) < 0:
+        task = replaced(task, spaces=dataclasses.replace(task.spaces, ends=True))
+    return Environment(task, Player(lanes, task.horizon, task.reward, task.spaces.rewards))

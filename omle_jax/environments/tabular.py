@@ -1,43 +1,27 @@
-"""Playing policies in a POMDP."""
+"""Playing policies in a POMDP on the host, many episodes at once."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from omle_jax.base.arrays import at_step, float_type, is_traced
-from omle_jax.base.checks import check_memory
+from omle_jax.base.arrays import at_step, float_type, is_traced, replaced
+from omle_jax.base.checks import check_concrete, check_memory
 from omle_jax.base.keys import generator
+from omle_jax.environments.emitters import ChannelEmitter, Emitted, Emitter
 from omle_jax.environments.sampling import Controller, draw
 from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes
-from omle_jax.model.policy import Policy, check_policy, in_spaces
+from omle_jax.model.policy import Policy, check_policy, in_spaces, unrolled
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, as_reward_values, nearest_reward, show
-from omle_jax.model.symbols import (
-    has_reward,
-    learner_spaces,
-    opening_emission,
-    stacked,
-    step_emission,
-    step_reward,
-)
+from omle_jax.model.symbols import has_reward, learner_spaces, stacked, step_reward
 
 # Episodes are drawn this many at a time, so that the working arrays stay in the cache.
 _BLOCK = 1 << 15
 
 
-class Outcome(NamedTuple):
-    """What one action led to in each episode of a batch; `paid` indexes the reward values."""
-
-    states: np.ndarray
-    seen: np.ndarray
-    paid: np.ndarray
-    rewards: np.ndarray
-    ended: np.ndarray
-
-
 class Simulator:
-    """Draws from a model's own tables, so a hidden reward never widens them.
+    """A model's episodes, drawn in NumPy. Rewards are recorded before any cost.
 
     Attributes:
         model: The model.
@@ -45,103 +29,119 @@ class Simulator:
     """
 
     def __init__(self, model: POMDP, reward_values: Any = None) -> None:
-        if is_traced(model):
-            raise ValueError("episodes are drawn on the host; simulate outside jit, vmap and grad")
+        check_concrete("playing a model on the host", "use om.simulate with a Policy", model)
         self.model = model
-        self.spaces = _declared(model, reward_values)
+        self.spaces = agent_spaces(model, reward_values)
         self._initial = np.asarray(model.initial)[None]
-        self._opening = opening_emission(model)
         self._transition = stacked(model.transition, 3)
-        emission = step_emission(model)
-        self._emission = emission.reshape(*emission.shape[:4], -1)
         self._terminal = np.isin(np.arange(model.states), model.terminal)
-        self._reward = None
-        if has_reward(model):
-            # Emitted rewards are recorded as they were seen, whatever table is paid in their place.
-            values = model.spaces.rewards
-            paid = step_reward(model) if values is None else np.reshape(values, (1,) * 5 + (-1,))
-            sizes = (*self._transition.shape[1:], *model.spaces.symbol_shape[:2])
-            self._reward = np.broadcast_to(paid, (len(paid), *sizes))
+        emitter = Emitter if model.spaces.channels is None else ChannelEmitter
+        self._emitter = emitter(replaced(model, cost=None))
 
     def start(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """`count` first states and first observations (-1 if nothing is seen)."""
-        nothing = np.full(count, -1)
-        states = draw(self._initial, (nothing,), rng)
-        return states, nothing if self._opening is None else draw(self._opening, (states,), rng)
+        states = draw(self._initial, (np.zeros(count, int),), rng)
+        return states, self._emitter.first(states, rng)
 
     def step(
         self, step: int, states: np.ndarray, actions: np.ndarray, rng: np.random.Generator
-    ) -> Outcome:
-        """Take one action in each episode."""
+    ) -> tuple[np.ndarray, Emitted]:
+        """Take one action in each episode. Returns the states arrived in, and what they show."""
         arrivals = draw(at_step(self._transition, step), (actions, states), rng)
-        symbols = draw(at_step(self._emission, step), (actions, states, arrivals), rng)
-        seen, paid, ended = np.unravel_index(symbols, self.model.spaces.symbol_shape)
-        rewards = np.zeros(len(states))
-        if self._reward is not None:
-            rewards = at_step(self._reward, step)[actions, states, arrivals, seen, paid]
+        seen, paid, rewards, ended = self._emitter.after(step, (actions, states, arrivals), rng)
         if self.model.hidden_reward is not None:
             paid = nearest_reward(rewards, self.spaces.rewards or ())[0]
-        return Outcome(arrivals, seen, paid, rewards, (ended > 0) | self._terminal[arrivals])
+        return arrivals, Emitted(seen, paid, rewards, ended | self._terminal[arrivals])
 
-    def play(self, policy: Policy, episodes: int, key: Any, into: list[Episodes]) -> None:
-        """Append `episodes` episodes to `into`; if interrupted, those that were finished."""
+    def play(self, policy: Policy | None, episodes: int, key: Any, into: list[Episodes]) -> None:
+        """Append `episodes` episodes to `into`; if interrupted, those that were finished.
+
+        Without a policy, actions are uniform.
+        """
         horizon = self.model.horizon
         assert horizon is not None
-        check_policy(policy, horizon)
-        size = episodes * (horizon + 1) * (8 + float_type().itemsize)
+        channels = () if self.spaces.channels is None else (len(self.spaces.channels),)
+        size = episodes * (horizon + 1) * (4 + 4 * max(channels, default=1) + float_type().itemsize)
         check_memory(f"simulating {episodes:,} episodes of {horizon:,} actions", size)
+        if policy is None:
+            policy = Policy.uniform(Spaces((), self.spaces.actions), horizon)
+        else:
+            check_policy(policy, horizon)
+            policy = unrolled(in_spaces(policy, self.spaces), horizon)
         rng = generator(key)
-        controller = Controller(in_spaces(policy, self.spaces), rng)
+        controller = Controller(policy, rng)
         data = Episodes(
-            np.full((episodes, horizon + 1), -1, np.int32),
+            np.full((episodes, horizon + 1, *channels), -1, np.int32),
             np.full((episodes, horizon), -1, np.int32),
             np.full(episodes, horizon, np.int32),
             np.full(episodes, UNSEEN, np.int8),
             self.spaces,
-            None if self._reward is None else np.zeros((episodes, horizon), float_type()),
+            np.zeros((episodes, horizon), float_type()) if has_reward(self.model) else None,
         )
         finished = 0
         try:
             while finished < episodes:
-                self._fill(data[finished : finished + _BLOCK], controller, rng)
-                finished += _BLOCK
+                rows = np.arange(finished, min(finished + _BLOCK, episodes))
+                self._fill(data, rows, controller, rng)
+                finished += len(rows)
         finally:
             if finished:
-                into.append(data[:finished].trimmed())
+                into.append((data if finished == episodes else data[:finished]).trimmed())
 
-    def _fill(self, block: Episodes, controller: Controller, rng: np.random.Generator) -> None:
-        horizon = block.actions.shape[1]
-        states, block.observations[:, 0] = self.start(len(block), rng)
-        nodes = controller.start(block.observations[:, 0])
-        rows = np.arange(len(block))
-        for step in range(horizon):
+    def close(self) -> None:
+        """A model holds nothing open."""
+
+    def _fill(
+        self, data: Episodes, rows: np.ndarray, controller: Controller, rng: np.random.Generator
+    ) -> None:
+        states, seen = self.start(len(rows), rng)
+        data.observations[rows, 0] = seen
+        nodes = controller.start(seen)
+        for step in range(data.width):
             actions = controller.act(step, nodes)
-            states, seen, paid, rewards, ended = self.step(step, states, actions, rng)
-            block.actions[rows, step] = actions
-            block.observations[rows, step + 1] = seen
-            if block.rewards is not None:
-                block.rewards[rows, step] = rewards
-            if step == horizon - 1:
+            states, (seen, paid, rewards, ended) = self.step(step, states, actions, rng)
+            data.actions[rows, step] = actions
+            data.observations[rows, step + 1] = seen
+            if data.rewards is not None:
+                data.rewards[rows, step] = rewards
+            if step == data.width - 1:
                 return
             nodes = controller.advance(step, nodes, actions, seen, paid)
             if ended.any():
-                block.steps[rows[ended]] = step + 1
-                block.endings[rows[ended]] = TERMINATED
+                data.steps[rows[ended]] = step + 1
+                data.endings[rows[ended]] = TERMINATED
                 rows, states, nodes = rows[~ended], states[~ended], nodes[~ended]
                 if not len(rows):
                     return
 
 
-def _declared(model: POMDP, reward_values: Any) -> Spaces:
+def agent_spaces(model: POMDP, reward_values: Any) -> Spaces:
+    """What the model's agent sees, with `reward_values` in place of its hidden rewards' own."""
+    if model.hidden_reward is not None and is_traced(model):
+        return _traced_spaces(model, reward_values)
     spaces = learner_spaces(model)
     if reward_values is None:
         return spaces
     declared = as_reward_values(reward_values)
-    own = np.ravel(spaces.rewards or step_reward(model))
-    known = nearest_reward(own, declared)[1]
-    if not known.all():
-        raise ValueError(
-            f"the model can pay {own[known.argmin()]:g}, which is not among reward_values "
-            f"{show(declared)}"
-        )
+    if not is_traced(model):
+        own = np.ravel(spaces.rewards or step_reward(replaced(model, cost=None)))
+        known = nearest_reward(own, declared)[1]
+        if not known.all():
+            raise ValueError(
+                f"the model can pay {own[known.argmin()]:g}, which is not among reward_values "
+                f"{show(declared)}"
+            )
     return spaces if model.hidden_reward is None else dataclasses.replace(spaces, rewards=declared)
+
+
+def _traced_spaces(model: POMDP, reward_values: Any) -> Spaces:
+    """With traced tables any move may be possible, so every hidden reward counts."""
+    if reward_values is None:
+        if is_traced(model.hidden_reward):
+            raise ValueError(
+                "the model's hidden_reward is traced, so its values cannot be read; pass "
+                "reward_values=, the rewards that can occur"
+            )
+        reward_values = np.unique(np.asarray(model.hidden_reward))
+    ends = model.spaces.ends or bool(model.terminal)
+    return dataclasses.replace(model.spaces, rewards=as_reward_values(reward_values), ends=ends)

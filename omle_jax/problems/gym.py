@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from omle_jax.base.checks import check_count
-from omle_jax.environments.gym_player import WRAPPED, Wrapped
+from omle_jax.environments.gym_lanes import WRAPPED, Wrapped
 from omle_jax.environments.tabular import Simulator
+from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.problems.catalogue import BUILDERS, is_drawn
 
@@ -23,9 +24,14 @@ class ModelEnv(gymnasium.Env):
         model: The POMDP.
     """
 
-    def __init__(self, model: POMDP) -> None:
+    def __init__(self, model: POMDP, render_mode: None = None) -> None:
         check_model(model)
+        if render_mode is not None:
+            raise ValueError(
+                f"a POMDP draws nothing; render_mode must be None, not {render_mode!r}"
+            )
         self.model = model
+        model = joint(model)
         self._simulator = Simulator(model)
         self._nothing_yet = len(model.spaces.observations)
         self.observation_space = gymnasium.spaces.Discrete(
@@ -54,23 +60,27 @@ class ModelEnv(gymnasium.Env):
             raise gymnasium.error.ResetNeeded("no episode is under way; call reset()")
         if not self.action_space.contains(action):
             raise ValueError(f"the action {action!r} is outside {self.action_space}")
-        outcome = self._simulator.step(
+        states, outcome = self._simulator.step(
             self._steps, self._state, np.array([action], int), self.np_random
         )
         self._steps += 1
         seen, reward = int(outcome.seen[0]), float(outcome.rewards[0])
+        if self.model.cost is not None:
+            reward -= float(np.asarray(self.model.cost)[action])
         terminated, truncated = bool(outcome.ended[0]), self._steps == self.model.horizon
-        self._state = None if terminated or truncated else outcome.states
+        self._state = None if terminated or truncated else states
         return seen, reward, terminated, truncated, {}
 
 
-def make_problem(problem: str, seed: int | None = None, **keywords: Any) -> ModelEnv:
+def make_problem(
+    problem: str, seed: int | None = None, render_mode: None = None, **keywords: Any
+) -> ModelEnv:
     """The entry point of the registered ids. `seed` stands for the problem's `key`."""
     if seed is not None:
         if not is_drawn(problem):
             raise ValueError(f"{problem} is not drawn at random; pass seed= to reset()")
         keywords["key"] = jax.random.key(check_count("seed", seed, least=0))
-    return ModelEnv(BUILDERS[problem](**keywords))
+    return ModelEnv(BUILDERS[problem](**keywords), render_mode)
 
 
 for _name in BUILDERS:

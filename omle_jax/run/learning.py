@@ -1,14 +1,16 @@
 """`learn`: the learning loop with a progress bar, a callback and checkpoints."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
 
 from jax.sharding import Mesh
 
-from omle_jax.base.arrays import replaced
+from omle_jax.base.arrays import is_traced, replaced
 from omle_jax.base.checks import check_count, check_key, check_memory
+from omle_jax.environments.simulation import under_jit
 from omle_jax.environments.source import open_environment
 from omle_jax.inference.sharding import checked_mesh
 from omle_jax.learners.budget import check_learner
@@ -16,6 +18,7 @@ from omle_jax.learners.driver import Metrics, Progress, drive
 from omle_jax.learners.protocol import Learner
 from omle_jax.learners.run import Run
 from omle_jax.model.pomdp import Reward
+from omle_jax.model.task import Task
 from omle_jax.run.progress import progress_bar
 from omle_jax.storage.folder import RunFolder, open_folder, run_so_far
 from omle_jax.storage.settings import run_settings
@@ -34,6 +37,7 @@ def learn(
     discount: float | None = None,
     reward: Reward | None = None,
     reward_values: Any = None,
+    cost: Reward | None = None,
     callback: Callable[[Metrics], Any] | None = None,
     progress: bool | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -46,16 +50,17 @@ def learn(
     episodes and rounds are on the exception as `error.run`, and in `out` if that is given.
 
     Args:
-        env: A POMDP, or a Gymnasium environment with discrete spaces: single, vector or an id.
+        env: A POMDP, a `JaxEnv`, or a Gymnasium environment: single, vector or an id.
         learner: Such as `OMLE(states=2)`: anything with `init`, `propose`, `observe` and
             `recommend`.
         episodes: How many episodes to draw from the environment in all.
         key: A JAX key. It seeds the learner, the policies and every reset.
         horizon: The most actions in an episode, in place of the environment's.
-        discount: From 0 to 1. Left out, the model's, or 1 for Gymnasium.
+        discount: From 0 to 1. Left out, the model's, or else 1.
         reward: Reward by observation: `[O]`, `[horizon + 1, O]` or a mapping from label.
-        reward_values: In place of `reward`, the rewards that can occur. Gymnasium needs one of
-            the two.
+        reward_values: In place of `reward`, the rewards that can occur. With neither, they are
+            the model's, or are found as they come.
+        cost: What each action costs, in place of the model's: `[A]` or a mapping from label.
         callback: Called after each round with its row of the history, as a dict.
         progress: Whether to show a progress bar. Left out, only in a terminal or a notebook.
         out: A folder for the checkpoint `run.omle` and for `metrics.jsonl`. It must not hold a
@@ -69,6 +74,12 @@ def learn(
         The run: `.policy`, `.model`, `.data` (the episodes), `.history` (a row per round) and,
         if `env` is a model, `.value` (the policy's exact expected return).
     """
+    if (
+        under_jit()
+        or is_traced(env, learner, key, discount, reward, cost)
+        or getattr(env, "traced", False)
+    ):
+        raise ValueError("learn cannot be traced by jit, vmap or grad; use om.train")
     episodes, key, mesh = check_count("episodes", episodes), check_key(key), checked_mesh(mesh)
     check_learner(learner)
     if callback is not None and not callable(callback):
@@ -83,6 +94,7 @@ def learn(
         discount=discount,
         reward=reward,
         reward_values=reward_values,
+        cost=cost,
         episodes=episodes,
     )
     with contextlib.ExitStack() as stack:
@@ -97,6 +109,8 @@ def learn(
             if folder.finished is not None:
                 return folder.finished
         reached = Progress() if folder is None else folder.progress
+        if reached.count:
+            environment.continue_from(reached.data)
         update = stack.enter_context(progress_bar("Learning", episodes, progress))
         update(reached.count)
 
@@ -109,7 +123,7 @@ def learn(
 
         run = None
         try:
-            run = drive(environment, learner, task, key, reached, after_round)
+            run = _opened(drive(environment, learner, task, key, reached, after_round), task)
             if folder is not None:
                 folder.finish(run)
         except BaseException as error:
@@ -123,6 +137,18 @@ def round_note(metrics: Metrics) -> str:
     """A round in a few words, to stand beside the count of episodes."""
     names = [name for name in ("return", "regret") if name in metrics]
     return ", ".join(f"{name} {metrics[name]:,.2f}" for name in names)
+
+
+def _opened(run: Run, task: Task) -> Run:
+    """The run, with a policy and a model that expect what the task left to be found."""
+    flags = {name: getattr(task.spaces, name) for name in ("open_observations", "open_rewards")}
+    if not any(flags.values()):
+        return run
+
+    def opened(thing: Any) -> Any:
+        return thing and replaced(thing, spaces=dataclasses.replace(thing.spaces, **flags))
+
+    return dataclasses.replace(run, policy=opened(run.policy), model=opened(run.model))
 
 
 def _keep(error: BaseException, run: Run, folder: RunFolder | None) -> None:
