@@ -65,7 +65,8 @@ class Controller:
         """The next nodes, given the indices of the actions, observations and rewards."""
         successor = self._policy.successor[step]
         _, by_action, _, by_reward = successor.shape
-        return successor[nodes, actions % by_action, self._columns(seen), paid % by_reward]
+        taken, earned = actions if by_action > 1 else 0, paid if by_reward > 1 else 0
+        return successor[nodes, taken, self._columns(seen), earned]
 
     def _columns(self, seen: np.ndarray) -> np.ndarray | int:
         """The policy's index of each observation. Channels, `[N, C]`, are taken jointly."""
