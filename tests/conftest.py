@@ -6,10 +6,9 @@ from jaxtyping import install_import_hook
 
 # The kernels' shape annotations are checked whenever a test traces them.
 KERNELS = [
-    "inference.operator_kernel",
-    "inference.matrix_kernel",
-    "inference.merging",
-    "inference.packing",
+    "inference.xla.operators",
+    "inference.xla.matrices",
+    "inference.xla.packing",
     "planning.point_based",
 ]
 install_import_hook([f"omle_jax.{name}" for name in KERNELS], "beartype.beartype")

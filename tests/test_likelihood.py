@@ -9,8 +9,7 @@ from scipy.special import logsumexp
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced
-from omle_jax.inference import blocks
-from omle_jax.inference.packing import pack
+from omle_jax.inference.xla.packing import pack
 
 
 def total(model, data):
@@ -44,20 +43,9 @@ def in_log_space(model, observations, actions):
     return logsumexp(message)
 
 
-@pytest.fixture(params=["operators", "matrices"])
-def kernel(request, monkeypatch):
-    if request.param == "operators":
-        yield
-        return
-    monkeypatch.setattr(blocks, "_MOST_OPERATOR_STATES", 0)
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
 @pytest.mark.parametrize("horizon", [None, 4])
 @pytest.mark.parametrize("form", FORMS)
-def test_value_and_gradient_match_enumeration(form, horizon, tolerance, kernel):
+def test_value_and_gradient_match_enumeration(form, horizon, tolerance):
     model = random_model(0, form=form, horizon=horizon)
     sequences = ragged(1, model)
     data = om.Episodes.from_sequences(*sequences)
@@ -94,7 +82,7 @@ def test_padding_is_ignored_whatever_it_holds():
     chex.assert_trees_all_close(gradient(model, data), summed, rtol=1e-4)
 
 
-def test_hessian_matches_differences_of_the_gradient(kernel):
+def test_hessian_matches_differences_of_the_gradient():
     with jax.enable_x64():
         model = random_model(5)
         data = om.Episodes.from_sequences(*ragged(6, model))
@@ -119,9 +107,7 @@ def test_models_of_one_shape_share_a_trace_and_can_be_mapped():
 
 
 @pytest.mark.parametrize(("states", "actions"), [(2, 1), (3, 2), (20, 5)])
-def test_large_batches_match_a_plain_scan(states, actions, monkeypatch):
-    """Covers merged operators, several blocks, recomputation and tiles."""
-    monkeypatch.setattr(blocks, "_MOST_KEPT", 2**14)
+def test_large_batches_match_a_plain_scan(states, actions):
     model, rng = random_model(7, states, actions), np.random.default_rng(8)
     observations, taken = rng.integers(3, size=(1501, 9)), rng.integers(actions, size=(1501, 8))
     weights = rng.normal(size=1501)
@@ -154,7 +140,7 @@ def test_agrees_with_hmmlearn():
         assert ours == pytest.approx(peer.score(observations.reshape(-1, 1), [30] * 7), rel=1e-10)
 
 
-def test_exact_zeros_give_finite_gradients_and_no_counts(kernel):
+def test_exact_zeros_give_finite_gradients_and_no_counts():
     model = om.POMDP([1, 0], [np.eye(2)], [[0.1, 0.9], [0.9, 0.1]])
     slopes = gradient(model, om.Episodes.from_sequences([[0] * 300]))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(slopes))
@@ -162,7 +148,7 @@ def test_exact_zeros_give_finite_gradients_and_no_counts(kernel):
 
 
 @pytest.mark.parametrize("places", [(10, 500, 900), (10, 11, 12)])
-def test_tiny_emissions_match_log_space(places, kernel):
+def test_tiny_emissions_match_log_space(places):
     model = om.POMDP([1, 0], [np.eye(2)], [[0.5, 0.5, 1e-30], [0.3, 0.3, 0.4]])
     observations = np.random.default_rng(0).integers(2, size=1000)
     observations[list(places)] = 2
@@ -170,7 +156,7 @@ def test_tiny_emissions_match_log_space(places, kernel):
     np.testing.assert_allclose(scores, in_log_space(model, observations, [0] * 999), rtol=1e-5)
 
 
-def test_an_impossible_episode_scores_minus_infinity_alone(kernel):
+def test_an_impossible_episode_scores_minus_infinity_alone():
     model = om.POMDP([0.5, 0.5], [np.full((2, 2), 0.5)], [[0.2, 0.8, 0], [0.6, 0.4, 0]])
     data = om.Episodes.from_sequences([[0, 1, 0], [0, 2, 1]])
     np.testing.assert_allclose(om.log_likelihood(model, data), [np.log(0.096), -np.inf], rtol=1e-5)

@@ -1,27 +1,56 @@
 """Episodes made ready for many evaluations, and their total log-likelihood under many models."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import AnyArray, float_type, take
-from omle_jax.inference import sharding
-from omle_jax.inference.blocks import total_and_gradient
-from omle_jax.inference.encoding import Coded, Tables, tables
+from omle_jax.base.arrays import AnyArray, float_type, replaced, take
+from omle_jax.inference import passes, sharding
+from omle_jax.inference.encoding import Coded, encode, encode_groups
+from omle_jax.inference.tables import Tables, tables_of
+from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP
 
 
 class Batch(eqx.Module):
-    """Distinct episodes with their weights, on the device. Padding has weight 0."""
+    """Episodes with their weights. Rows of weight 0 are skipped.
+
+    Attributes:
+        growing: Whether most rows may be unused ones at the end, as in a learner's buffer.
+        longer: More episodes, so much longer than these that they are padded apart.
+    """
 
     coded: Coded
     weights: Float[AnyArray, " N"]
-    growing: bool = eqx.field(static=True)
-    mesh: Mesh | None = eqx.field(static=True)
+    growing: bool = eqx.field(static=True, default=True)
+    mesh: Mesh | None = eqx.field(static=True, default=None)
+    longer: tuple["Batch", ...] = ()
+
+    @property
+    def observations(self) -> Float[AnyArray, ""]:
+        """The weighted number of observations, seen or not."""
+        return sum((part.weights * (part.coded.steps + 1)).sum() for part in (self, *self.longer))
+
+
+def episode_batch(
+    model: POMDP, data: Episodes, weights: np.ndarray | None = None, mesh: Mesh | None = None
+) -> Batch:
+    """A fixed log in a model's codes, with equal episodes merged and unequal lengths kept apart."""
+    weights = np.ones(len(data)) if weights is None else np.asarray(weights)
+    if sharding.spans_processes(mesh):  # which would not agree on the groups
+        return make_batch(*merge_equal(encode(data, model), weights), mesh=mesh)
+    first, *longer = (
+        make_batch(*merge_equal(coded, weights[places]), mesh=mesh)
+        for places, coded in encode_groups(data, model)
+        if weights[places].any()
+    )
+    return replaced(first, longer=tuple(longer))
 
 
 def merge_equal(coded: Coded, weights: np.ndarray | None = None) -> tuple[Coded, np.ndarray]:
@@ -33,7 +62,10 @@ def merge_equal(coded: Coded, weights: np.ndarray | None = None) -> tuple[Coded,
         text.view(f"V{text.shape[1]}").ravel(), return_index=True, return_inverse=True
     )
     summed = np.bincount(copies, weights).astype(float_type())
-    return take(coded, first[summed > 0]), summed[summed > 0]
+    kept = np.flatnonzero(summed > 0)
+    # Longest first, which is the order that the native kernel would sort them into at every call.
+    kept = kept[np.argsort(-coded.steps[first[kept]], kind="stable")]
+    return take(coded, first[kept]), summed[kept]
 
 
 def make_batch(
@@ -52,29 +84,35 @@ def make_batch(
         count += -count % 2 ** max(count.bit_length() - 3, 0)
 
     def widened(leaf: np.ndarray) -> np.ndarray:
-        return np.pad(leaf, [(0, 0), (0, length - leaf.shape[1])]) if leaf.ndim == 2 else leaf
+        return np.pad(leaf, [(0, 0), (0, length - leaf.shape[1]), (0, 0)][: leaf.ndim])
 
-    coded, weights = sharding.spread(mesh, jax.tree.map(widened, (coded, weights)), count)
+    coded = replaced(coded, symbols=widened(coded.symbols), actions=widened(coded.actions))
+    coded, weights = sharding.spread(mesh, (coded, weights), count)
     return Batch(coded, weights, width is not None, mesh)
 
 
 def total_log_likelihood(models: POMDP, batch: Batch) -> Float[Array, " M"]:
-    """The batch's log-likelihood under each of M stacked models. It has a first derivative."""
-    return _total(jax.vmap(tables, out_axes=-1)(models), batch)
+    """The batch's log-likelihood under each of M stacked models, differentiable in the models."""
+    return _total(jax.vmap(tables_of)(models), batch)
 
 
-@jax.custom_vjp
+def _summed(stack: Tables, batch: Batch, gradient: bool) -> passes.Pass:
+    def share(stack: Tables, *parts: tuple[Coded, Array]) -> passes.Pass:
+        run = functools.partial(passes.run, stack, gradient=gradient, growing=batch.growing)
+        results = [run(coded, weights[None]) for coded, weights in parts]
+        return jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *results)
+
+    parts = [(part.coded, part.weights) for part in (batch, *batch.longer)]
+    return sharding.summed(batch.mesh, share, stack, *parts)
+
+
+@jax.custom_jvp
 def _total(stack: Tables, batch: Batch) -> Float[Array, " M"]:
-    return _with_gradient(stack, batch)[0]
+    return _summed(stack, batch, gradient=False).totals
 
 
-def _with_gradient(stack: Tables, batch: Batch) -> tuple[Float[Array, " M"], Tables]:
-    local = functools.partial(total_and_gradient, growing=batch.growing)
-    return sharding.summed(batch.mesh, local, stack, batch.coded, batch.weights)
-
-
-def _scaled(gradient: Tables, weights: Float[Array, " M"]) -> tuple[Tables, None]:
-    return jax.tree.map(lambda table: table * weights, gradient), None
-
-
-_total.defvjp(_with_gradient, _scaled)
+@_total.defjvp
+def _differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    totals, _, gradient = _summed(*primals, gradient=True)
+    terms = jax.tree.leaves(jax.tree.map(jnp.multiply, gradient, tangents[0]))
+    return totals, functools.reduce(jnp.add, (t.sum(tuple(range(1, t.ndim))) for t in terms))

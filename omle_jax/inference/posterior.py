@@ -1,21 +1,31 @@
-"""What the hidden states were, given episodes: filtering, smoothing, Viterbi and prediction."""
+"""What the hidden states were, given episodes: filtering, smoothing, Viterbi and prediction.
 
+Each is written once, for one episode, over numbers that are plain floats or else `Wide`. The wide
+ones are used only where the plain ones may have lost a state to underflow.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from omle_jax.base.arrays import at_step, contract
-from omle_jax.inference.encoding import Coded, Tables, encode, tables
-from omle_jax.inference.scaling import reciprocal
+from omle_jax.base.arrays import at_step, contract, is_traced
+from omle_jax.inference.encoding import Coded, encode
+from omle_jax.inference.tables import Tables, by_code, tables_of
+from omle_jax.inference.xla.exact import first_factors, step_factors
+from omle_jax.inference.xla.guards import everywhere, in_bounds, rescaling, tiny, trusted
+from omle_jax.inference.xla.wide import Wide
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.model.symbols import emitting, step_emission
+from omle_jax.model.symbols import emitting, opening_emission, step_emission
 
 _MOST_ENTRIES = 2**24  # of the operators that are in memory at once
+
+Numbers = Any  # an array, or `Wide`
 
 
 def filter_beliefs(model: POMDP, data: Episodes) -> Float[Array, "N L+1 S"]:
@@ -47,104 +57,144 @@ def predict(model: POMDP, data: Episodes) -> Float[Array, "N L+1 O"]:
     """P(observation t | everything before it, the action just taken included).
 
     To forecast, end an episode with the planned actions and unobserved steps. Rows are 0 past an
-    episode's end, and at step 0 if the model emits nothing there.
+    episode's end, and at step 0 if the model emits nothing there. Channels are taken jointly.
     """
     return _each(_predicted, model, data)
 
 
-def step_operator(table: Tables, step: Any, action: Any, symbol: Any) -> Float[Array, "S S"]:
-    """P(symbol, s' | s, action) at one step."""
-    emission = at_step(table.emission, step)
-    emission = emission[action] if len(emission) > 1 else emission[0]
-    return at_step(table.transition, step)[action] * emission[..., symbol]
+class _Chain(eqx.Module):
+    """One episode under one model: P(o₀, s₀), each step's operator, and the filter's beliefs."""
+
+    model: POMDP
+    episode: Coded
+    start: Numbers
+    operators: Numbers
+    beliefs: Numbers
+    inside: Bool[Array, " L+1"]
 
 
-def _each(function: Callable[[POMDP, Coded], Array], model: POMDP, data: Episodes) -> Array:
+def _each(function: Callable[[_Chain], Array], model: POMDP, data: Episodes) -> Array:
     check_model(model)
     model = emitting(model)
-    return _mapped(function, model, encode(data, model))
+    coded = encode(data, model)
+    result, sound = _mapped(function, False, model, coded)
+
+    def exact() -> Array:
+        return _mapped(function, True, model, coded)[0]
+
+    # Outside a trace, the exact version is compiled only if it is needed.
+    if is_traced(sound):
+        return jax.lax.cond(everywhere(sound), lambda: result, exact)
+    return result if sound else exact()
 
 
-@eqx.filter_jit
-def _mapped(function: Callable[[POMDP, Coded], Array], model: POMDP, coded: Coded) -> Array:
-    size = max(1, _MOST_ENTRIES // (model.states**2 * (coded.actions.shape[1] + 1)))
-    coded = jax.tree.map(lambda leaf: leaf.astype(jnp.int32), coded)
-    return jax.lax.map(lambda episode: function(model, episode), coded, batch_size=size)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _mapped(function: Callable, wide: bool, model: POMDP, coded: Coded) -> tuple[Array, Array]:
+    """Every episode's result, and whether underflow cannot have changed any."""
+    tables, length = by_code(tables_of(model)), coded.actions.shape[1]
+    episodes = in_bounds(coded, tables)
+    steps = jnp.arange(episodes.actions.shape[1] + 1)
+
+    def one(episode: Coded) -> tuple[Array, Array]:
+        later = jax.vmap(step_factors, (None, None, 0))(tables, episode, steps[:-1])
+        start, operators = _product(first_factors(tables, episode), wide), _product(later, wide, 1)
+        beliefs, totals = _filter(start, operators)
+        chain = _Chain(model, episode, start, operators, beliefs, steps <= episode.steps)
+        result = function(chain)[: length + (function is not _smoothed_pairs)]
+        return result, jnp.array(True) if wide else _sound(tables, beliefs, totals)
+
+    size = _MOST_ENTRIES // (model.states**2 * len(steps) * len(tables.channels))
+    results, sound = jax.lax.map(one, episodes, batch_size=max(size, 1))
+    return results, sound.all()
 
 
-def _parts(model: POMDP, episode: Coded) -> tuple[Float[Array, " S"], Float[Array, "L S S"], Array]:
-    """P(o₀, s₀), each step's operator (the identity past the end), and which steps exist."""
-    table, steps = tables(model), jnp.arange(len(episode.actions) + 1)
-    inside = steps <= episode.steps
-    operators = jax.vmap(step_operator, (None, 0, 0, 0))(
-        table, steps[:-1], episode.actions, episode.symbols
-    )
-    operators = jnp.where(inside[1:, None, None], operators, jnp.eye(model.states))
-    return table.initial * table.first[:, episode.first], operators, inside
+def _sound(tables: Tables, beliefs: Float[Array, "L+1 S"], totals: Array) -> Bool[Array, ""]:
+    """Either every state is so easily entered that nothing lost matters, or nothing was lost."""
+
+    def least(values: Array) -> Array:
+        bits = jax.lax.bitcast_convert_type(values, f"int{jnp.finfo(values.dtype).bits}")
+        return jnp.where(bits > 0, values, 1).min()  # subnormal values are positive too
+
+    mixing = not tables.by_move and tables.transition.min() * totals.min() > 1 / trusted(totals)
+    emitted = jnp.minimum(least(tables.first), least(tables.emission)) ** len(tables.channels)
+    step = least(beliefs) * least(tables.transition)
+    return mixing | (jnp.minimum(step, least(tables.initial)) * emitted > 2 * tiny(totals))
 
 
-def _beliefs(start: Float[Array, " S"], operators: Float[Array, "L S S"]) -> Float[Array, "L+1 S"]:
-    def step(belief: Array, operator: Array) -> tuple[Array, Array]:
-        mass = (belief[:, None] * operator).sum(0)
-        return mass * reciprocal(mass.sum()), belief
-
-    last, earlier = jax.lax.scan(step, start * reciprocal(start.sum()), operators)
-    return jnp.concatenate([earlier, last[None]])
+def _product(factors: Array, wide: bool, axis: int = 0) -> Numbers:
+    if wide:
+        return Wide.of(factors).prod(axis)
+    return functools.reduce(jnp.multiply, jnp.unstack(factors, axis=axis))
 
 
-def _filtered(model: POMDP, episode: Coded) -> Array:
-    start, operators, inside = _parts(model, episode)
-    return _beliefs(start, operators) * inside[:, None]
+def _ratio(part: Numbers, whole: Numbers) -> Numbers:
+    return part / whole if isinstance(part, Wide) else part * rescaling(whole)[0]
 
 
-def _posteriors(model: POMDP, episode: Coded) -> tuple[Array, Array]:
-    start, operators, inside = _parts(model, episode)
-    beliefs = _beliefs(start, operators)
+def _floats(numbers: Numbers) -> Array:
+    return numbers.value() if isinstance(numbers, Wide) else numbers
 
-    def step(later: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+
+def _filter(start: Numbers, operators: Numbers) -> tuple[Numbers, Numbers]:
+    def rescaled(mass: Numbers) -> tuple[Numbers, Numbers]:
+        return _ratio(mass, mass.sum(0)), mass.sum(0)
+
+    def step(before: tuple, operator: Numbers) -> tuple[tuple, tuple]:
+        return rescaled((before[0][:, None] * operator).sum(0)), before
+
+    last, earlier = jax.lax.scan(step, rescaled(start), operators)
+    return jax.tree.map(lambda rest, end: jnp.concatenate([rest, end[None]]), earlier, last)
+
+
+def _filtered(chain: _Chain) -> Array:
+    return _floats(chain.beliefs) * chain.inside[:, None]
+
+
+def _pairs(chain: _Chain) -> Float[Array, "L S S"]:
+    def step(later: Array, inputs: tuple[Numbers, Numbers]) -> tuple[Array, Array]:
         joint = inputs[0][:, None] * inputs[1]
-        pair = joint * reciprocal(joint.sum(0)) * later
+        pair = _floats(_ratio(joint, joint.sum(0)[None])) * later[None]
         return pair.sum(1), pair
 
-    pairs = jax.lax.scan(step, beliefs[-1], (beliefs[:-1], operators), reverse=True)[1]
-    singles = jnp.concatenate([pairs.sum(2), beliefs[-1:]])
-    return singles * inside[:, None], pairs * inside[1:, None, None]
+    inputs = chain.beliefs[:-1], chain.operators
+    return jax.lax.scan(step, _floats(chain.beliefs[-1]), inputs, reverse=True)[1]
 
 
-def _smoothed(model: POMDP, episode: Coded) -> Array:
-    return _posteriors(model, episode)[0]
+def _smoothed(chain: _Chain) -> Array:
+    singles = jnp.concatenate([_pairs(chain).sum(2), _floats(chain.beliefs[-1:])])
+    return singles * chain.inside[:, None]
 
 
-def _smoothed_pairs(model: POMDP, episode: Coded) -> Array:
-    return _posteriors(model, episode)[1]
+def _smoothed_pairs(chain: _Chain) -> Array:
+    return _pairs(chain) * chain.inside[1:, None, None]
 
 
-def _likeliest(model: POMDP, episode: Coded) -> Array:
-    start, operators, inside = _parts(model, episode)
+def _likeliest(chain: _Chain) -> Array:
+    def log(numbers: Numbers) -> Array:
+        return numbers.log() if isinstance(numbers, Wide) else jnp.log(numbers)
 
-    def forward(scores: Array, operator: Array) -> tuple[Array, Array]:
+    def forward(scores: Array, operator: Numbers) -> tuple[Array, Array]:
         # Scores are kept near 0, or float32 would lose their differences in a long episode.
-        paths = (scores - jnp.nan_to_num(scores.max(), neginf=0))[:, None] + jnp.log(operator)
+        paths = (scores - jnp.nan_to_num(scores.max(), neginf=0))[:, None] + log(operator)
         return paths.max(0), paths.argmax(0)
 
-    scores, origins = jax.lax.scan(forward, jnp.log(start), operators)
+    scores, origins = jax.lax.scan(forward, log(chain.start), chain.operators)
     first, rest = jax.lax.scan(
         lambda s, origin: (origin[s], s), scores.argmax(), origins, reverse=True
     )
     path = jnp.concatenate([first[None], rest])
-    return jnp.where(inside & jnp.isfinite(scores.max()), path, -1)
+    return jnp.where(chain.inside & jnp.isfinite(scores.max()), path, -1)
 
 
-def _predicted(model: POMDP, episode: Coded) -> Array:
-    start, operators, inside = _parts(model, episode)
-    table, emission = tables(model), step_emission(model).sum((-2, -1))
+def _predicted(chain: _Chain) -> Array:
+    model, actions = chain.model, chain.episode.actions
+    transition, emission = tables_of(model).transition, step_emission(model).sum((-2, -1))
 
     def ahead(step: Array, belief: Array, action: Array) -> Array:
-        emitted = at_step(emission, step)
-        emitted = emitted[action] if len(emitted) > 1 else emitted[0]
-        return contract("s,st,sto->o", belief, at_step(table.transition, step)[action], emitted)
+        emitted = at_step(at_step(emission, step), action)
+        return contract("s,st,sto->o", belief, at_step(transition, step)[action], emitted)
 
-    steps = jnp.arange(len(episode.actions))
-    later = jax.vmap(ahead)(steps, _beliefs(start, operators)[:-1], episode.actions)
-    first = contract("s,so->o", table.initial, table.first[:, :-1])
-    return jnp.concatenate([first[None], later]) * inside[:, None]
+    later = jax.vmap(ahead)(jnp.arange(len(actions)), _floats(chain.beliefs[:-1]), actions)
+    opening = opening_emission(model)
+    first = 0 * later[0] if opening is None else contract("s,so->o", model.initial, opening)
+    return jnp.concatenate([first[None], later]) * chain.inside[:, None]

@@ -87,21 +87,19 @@ def spread(mesh: Mesh | None, tree: Tree, count: int) -> Tree:
 def summed(mesh: Mesh | None, function: Callable[..., Tree], models: Any, *episodes: Any) -> Tree:
     """`function(models, *episodes)`, added up over shares of the episodes.
 
-    `models` and the result have the restarts on their last axis.
+    `models` and the result have the restarts on their first axis.
     """
     if mesh is None:
         return function(models, *episodes)
     axes, restarts = _episode_axes(mesh), RESTARTS if RESTARTS in mesh.axis_names else None
-    count = jax.tree.leaves(models)[0].shape[-1]
+    count = len(jax.tree.leaves(models)[0])
     extra = -count % mesh.shape.get(RESTARTS, 1)
 
-    def to_front(leaf: jax.Array) -> jax.Array:
-        return jnp.pad(jnp.moveaxis(leaf, -1, 0), [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), "edge")
+    def padded(leaf: jax.Array) -> jax.Array:
+        return jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), "edge")
 
-    def share(models: Any, *episodes: Any) -> Tree:
-        result = function(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), models), *episodes)
-        result = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), result)
-        return jax.lax.psum(result, axes) if axes else result
+    def share(*arguments: Any) -> Tree:
+        return jax.lax.psum(function(*arguments), axes) if axes else function(*arguments)
 
     result = jax.shard_map(
         share,
@@ -109,9 +107,9 @@ def summed(mesh: Mesh | None, function: Callable[..., Tree], models: Any, *episo
         in_specs=(PartitionSpec(restarts), *(PartitionSpec(axes) for _ in episodes)),
         out_specs=PartitionSpec(restarts),
         check_vma=False,
-    )(jax.tree.map(to_front, models), *episodes)
+    )(jax.tree.map(padded, models), *episodes)
     whole = jax.lax.with_sharding_constraint(result, NamedSharding(mesh, PartitionSpec()))
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf[:count], 0, -1), whole)
+    return jax.tree.map(lambda leaf: leaf[:count], whole)
 
 
 def _episode_axes(mesh: Mesh | None) -> tuple[str, ...] | None:

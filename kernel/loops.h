@@ -1,0 +1,79 @@
+// What the vector loops take. They are compiled once for each instruction set, so they see only
+// plain pointers: an inline function shared with other code could be linked in the wrong form.
+//
+// A row holds a number for each state and each of a group of models, with the models varying
+// fastest, padded to whole vectors. A matrix is a row for each state.
+//
+// An episode is a chain of stages. A stage may multiply the belief by a matrix, may multiply it by
+// an emission row, and then rescales it by a power of two. A step has a stage for each channel.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+namespace omle {
+
+using Size = std::int64_t;
+
+// Underflow loses at most the smallest normal number from a belief, and the backward message says
+// what that loss is worth. While every message is below kTrusted, it is far below rounding error.
+template <class Real>
+constexpr Real kTrusted = Real{0x1p-42} / std::numeric_limits<Real>::min();
+
+struct Stage {
+  int live;  // episodes that have not ended, which come first
+  bool moves, emits;
+};
+
+// Some consecutive stages of a block of episodes. Episode i at stage k is item k * width + i.
+template <class Real>
+struct Segment {
+  int states, row, width, count;
+  const Stage* stages;
+
+  // By item.
+  const std::int32_t* matrix;
+  const std::int32_t* emission;
+  const std::int32_t* order;  // a stage's episodes, sorted by matrix, if the loops are `tiled`
+  Real* beliefs;              // a row: the belief before the stage
+  Real* predictions;          // a row: that times the matrix; later, the gradient of that product
+  Real* scales;               // a number for each model
+
+  // By episode.
+  Real* messages;   // a row
+  Real* weights;    // a number for each model
+  Real* exponents;  // a vector: the base-2 logarithm of all that rescaling has divided by
+  Real* largest;    // a vector: the largest scale or message
+
+  // By the indices in `matrix` and `emission`.
+  const Real* matrices;
+  const Real* transposes;
+  const Real* emissions;
+  Real* emission_gradients;
+};
+
+template <class Real>
+struct Loops {
+  int group;   // models in a row
+  int lanes;   // numbers in a vector
+  int row;     // numbers in a row
+  bool tiled;  // whether episodes that share a matrix are multiplied together
+  void (*forward)(const Segment<Real>&);
+  void (*backward)(const Segment<Real>&);
+  // From an episode's last belief: the logarithm of its sum, and the first backward message.
+  void (*finish)(const Real* belief, int row, Real* logarithm, Real* message);
+  // Adds the outer products of some items' beliefs and product gradients to one matrix.
+  void (*add_products)(const Segment<Real>&, const std::int32_t* items, int count, Real* matrix);
+};
+
+// The loops that suit so many states and models, in each instruction set.
+#define OMLE_DECLARE_LOOPS(name)                      \
+  namespace name {                                    \
+  template <class Real>                               \
+  Loops<Real> choose_loops(Size states, Size models); \
+  }
+OMLE_DECLARE_LOOPS(portable)
+OMLE_DECLARE_LOOPS(avx2)
+OMLE_DECLARE_LOOPS(avx512)
+
+}  // namespace omle

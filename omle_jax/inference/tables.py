@@ -1,0 +1,102 @@
+"""A model's probabilities in the one layout that the kernels read, and the codes that index them.
+
+A channel's symbols have three parts: observation, reward and ending. Each part that can be missed
+has one more digit, for "not observed", so that partly seen steps need no special case. A model
+without channels has one channel, and a model with them has one for each table in `emission`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float
+
+from omle_jax.base.arrays import namespace, replaced, summed
+from omle_jax.model.joint import channel_models
+from omle_jax.model.pomdp import POMDP
+from omle_jax.model.spaces import Spaces
+from omle_jax.model.symbols import opening_emission, stacked, step_emission
+
+
+class Channel(NamedTuple):
+    """The number of values of each part of a symbol, and the number of digits in its code."""
+
+    sizes: tuple[int, int, int]
+    digits: tuple[int, int, int]
+
+
+class Tables(eqx.Module):
+    """An axis of size 1 is shared. The channels' columns stand side by side on the last axes."""
+
+    initial: Float[Array, "*models S"]
+    first: Float[Array, "*models S first_columns"]
+    transition: Float[Array, "*models #steps A S S"]
+    emission: Float[Array, "*models #steps #A #S S columns"]
+    channels: tuple[Channel, ...] = eqx.field(static=True)
+
+    @property
+    def first_channels(self) -> tuple[Channel, ...]:
+        """The channels before the first action, when there is no reward or ending yet."""
+        return tuple(Channel((c.sizes[0], 1, 1), (c.digits[0], 1, 1)) for c in self.channels)
+
+    @property
+    def by_move(self) -> bool:
+        """Whether emissions depend on the state left."""
+        return self.emission.shape[-3] > 1
+
+
+def code_shape(spaces: Spaces) -> tuple[int, int, int]:
+    """The number of digits for each part of a symbol."""
+    observations, rewards, endings = spaces.symbol_shape
+    return observations + 1, rewards + (spaces.rewards is not None), endings + spaces.ends
+
+
+def code_counts(channels: tuple[Channel, ...]) -> np.ndarray:
+    """Each channel's number of codes, of which the last means that nothing was observed."""
+    return np.array([math.prod(channel.digits) for channel in channels], np.int32)
+
+
+def tables_of(model: POMDP) -> Tables:
+    """The tables of a model whose endings and rewards, if any, are already symbols."""
+    xp = namespace(model)
+    parts = [model] if model.spaces.channels is None else channel_models(model).values()
+    emissions = [step_emission(part) for part in parts]
+    steps = max(map(len, emissions))
+    emissions = [xp.broadcast_to(table, (steps, *table.shape[1:])) for table in emissions]
+
+    def first(part: POMDP) -> Any:
+        table = opening_emission(part)
+        shape = model.states, len(part.spaces.observations)
+        return xp.zeros(shape, emissions[0].dtype) if table is None else table
+
+    return Tables(
+        xp.asarray(model.initial),
+        xp.concatenate([first(part) for part in parts], -1),
+        stacked(model.transition, 3),
+        xp.concatenate([table.reshape(*table.shape[:4], -1) for table in emissions], -1),
+        tuple(Channel(part.spaces.symbol_shape, code_shape(part.spaces)) for part in parts),
+    )
+
+
+def by_code(tables: Tables) -> Tables:
+    """The same tables with a column for every code."""
+    return replaced(
+        tables,
+        first=_code_columns(tables.first, tables.first_channels),
+        emission=_code_columns(tables.emission, tables.channels),
+    )
+
+
+def _code_columns(table: Any, channels: tuple[Channel, ...]) -> Any:
+    xp, columns, start = namespace(table), [], 0
+    for sizes, digits in channels:
+        own = table[..., start : start + math.prod(sizes)].reshape(*table.shape[:-1], *sizes)
+        for axis in (-3, -2, -1):
+            if digits[axis] > sizes[axis]:
+                own = xp.concatenate([own, xp.expand_dims(summed(own, axis), axis)], axis)
+        own = own.reshape(*table.shape[:-1], -1)
+        # Seeing nothing has probability 1 whatever the parameters are, so it carries no gradient.
+        columns += [own[..., :-1], xp.ones_like(own[..., -1:])]
+        start += math.prod(sizes)
+    return xp.concatenate(columns, -1)

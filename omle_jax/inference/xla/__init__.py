@@ -1,0 +1,1 @@
+"""The likelihood and its gradient in plain JAX, for any device."""
