@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from omle_jax.analysis.operators import observable_operators as observable_operators
     from omle_jax.analysis.projection import project as project
     from omle_jax.analysis.revealing import revealing as revealing
+    from omle_jax.environments.jax_env import JaxEnv as JaxEnv
     from omle_jax.environments.simulation import simulate as simulate
     from omle_jax.formats.pomdp_reader import read_pomdp as read_pomdp
     from omle_jax.formats.pomdp_writer import write_pomdp as write_pomdp
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from omle_jax.planning.evaluation import evaluate as evaluate
     from omle_jax.run.fitting import fit as fit
     from omle_jax.run.learning import learn as learn
+    from omle_jax.run.training import train as train
     from omle_jax.run.waiting import (
         cautious as cautious,
         choose_states as choose_states,
@@ -73,6 +75,8 @@ _HOMES = {
     "cautious": "run.waiting",
     "OMLE": "learners.omle",
     "learn": "run.learning",
+    "train": "run.training",
+    "JaxEnv": "environments.jax_env",
     "save": "storage.archive",
     "load": "storage.archive",
 }

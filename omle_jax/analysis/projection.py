@@ -1,18 +1,27 @@
 """Moves a model into the α-revealing set. That set is not convex, so results are checked."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from omle_jax.analysis.anchors import anchor
 from omle_jax.analysis.revealing import check_alpha, grams, revealing
-from omle_jax.base.arrays import is_traced, replaced
-from omle_jax.model.family import Rows, SoftmaxFamily, all_free, at_model, refilled, rows_of
-from omle_jax.model.pomdp import POMDP, check_model, step_tables
+from omle_jax.base.arrays import is_traced, summed
+from omle_jax.model.family import (
+    Rows,
+    SoftmaxFamily,
+    all_free,
+    at_model,
+    refilled,
+    rows_of,
+    with_rows,
+)
+from omle_jax.model.layout import Layout, Matrix, layout_of, totals
+from omle_jax.model.pomdp import POMDP, check_model
 
 Projected = TypeVar("Projected", bound=Any)  # a POMDP or a SoftmaxFamily
 
@@ -73,7 +82,7 @@ def nearest_revealing(model: POMDP, free: Rows, alpha: float, window: int) -> PO
     noise = {name: rng.exponential(size=table.shape) ** 3 for name, table in rows_of(model).items()}
     # Equal rows are a saddle point of σ, so first push them slightly apart.
     start = _mixed(model, target or refilled(model, free, noise), 0.01)
-    climbed = replaced(model, **_climbed(start, free, alpha, window))
+    climbed = with_rows(model, _climbed(start, free, alpha, window))
     if revealing(climbed, window) >= alpha:
         return climbed
     if target is None:
@@ -97,22 +106,20 @@ def _mixed(model: POMDP, other: POMDP, weight: float) -> POMDP:
         mixed = np.where(own == theirs, own, (1 - weight) * own + weight * theirs)
         return jnp.asarray(mixed.astype(own.dtype))
 
-    return replaced(model, **jax.tree.map(mix, rows_of(model), rows_of(other)))
+    return with_rows(model, jax.tree.map(mix, rows_of(model), rows_of(other)))
 
 
 def _climbed(model: POMDP, free: Rows, alpha: float, window: int) -> Rows:
-    def climb(rows: Rows) -> Rows:
-        return _climb(replaced(model, **rows), free, alpha, window)
+    layout = layout_of(model, free)
 
-    if model.hidden_reward is None:
-        return eqx.filter_jit(_climb)(model, free, np.asarray(alpha, model.initial.dtype), window)
-    # Hidden rewards stay out of the trace, because their values decide the symbols.
-    return jax.jit(climb)(rows_of(model))
+    # The model's other arrays stay out of the trace, because hidden rewards decide the symbols.
+    def gram(rows: Matrix) -> Array:
+        return grams(with_rows(model, layout.unpack(rows)), window)
 
+    def climb(rows: Matrix) -> Matrix:
+        return lifted(gram, layout, rows, jnp.ones_like(rows), alpha, window, 200, 1.003)[0]
 
-def _climb(model: POMDP, free: Rows, alpha: Any, window: int) -> Rows:
-    counts = {name: jnp.ones_like(table) for name, table in rows_of(model).items()}
-    return rows_of(lifted(model, free, counts, alpha, window, steps=200, overshoot=1.003)[0])
+    return layout.unpack(jax.jit(climb)(layout.pack(rows_of(model))))
 
 
 def meets(sigma: Array, alpha: Any) -> Array:
@@ -121,26 +128,23 @@ def meets(sigma: Array, alpha: Any) -> Array:
 
 
 def lifted(
-    model: POMDP, free: Rows, counts: Rows, alpha: Any, window: int, steps: int, overshoot: float
-) -> tuple[POMDP, Float[Array, ""]]:
-    """Raise the singular values that are below α, at the least cost in likelihood; also give σ.
+    gram: Callable[[Matrix], Array],
+    layout: Layout,
+    rows: Matrix,
+    counts: Matrix,
+    alpha: float,
+    window: int,
+    steps: int = 4,
+    overshoot: float = 1.02,
+) -> tuple[Matrix, Bool[Array, ""]]:
+    """Raise the singular values that are below α, at the least cost in likelihood.
 
     Each step is the linearised projection in the Fisher metric, so a row with few `counts` moves
-    first and a spare state is kept distinct for nothing. It may stop short: test σ with `meets`.
-    It can be traced, but not differentiated.
+    first and a spare state is kept distinct for nothing. It may stop short, and says whether it
+    got there. It can be traced, but not differentiated.
     """
-    # With a window of 1, each step's constraint has its own tables, and gets its own multiplier.
-    separate = window == 1 and {"transition", "emission"} <= set(step_tables(model))
-    names = (
-        ["emission"]
-        if window == 1 and model.emission_given == "state"
-        else ["emission", "transition"]
-    )
 
-    def gram(rows: Rows) -> Array:
-        return grams(replaced(model, **rows), window)
-
-    def spectrum(rows: Rows) -> tuple[Array, Array]:
+    def spectrum(rows: Matrix) -> tuple[Array, Array]:
         squares, vectors = _eigh(gram(rows))
         return jnp.sqrt(jnp.maximum(squares, 1e-8)), vectors
 
@@ -151,31 +155,25 @@ def lifted(
         done, rows, sigmas, vectors = state
         deficit = jnp.maximum(alpha * overshoot + 1e-3 - sigmas, 0)
         scaled = vectors * (deficit / (2 * sigmas))[:, None]
-        pull = (scaled[:, :, None] * vectors[:, None]).sum(-1)
-        (slopes,) = jax.vjp(gram, rows)[1](pull)
-        directions, gain = {}, 0.0
-        for name, slope in slopes.items():
-            # An entry at 0 may still rise, but must not take a share of a fall.
-            ease = jnp.where(free[name], rows[name], 0)
-            mean = (ease * slope).sum(-1, keepdims=True) / (ease.sum(-1, keepdims=True) + 1e-12)
-            ease += jnp.where(free[name] & (slope > mean), 0.02, 0)
-            mean = (ease * slope).sum(-1, keepdims=True) / (ease.sum(-1, keepdims=True) + 1e-12)
-            directions[name] = ease * (slope - mean) / (counts[name].sum(-1, keepdims=True) + 0.01)
-            gains = directions[name] * slope
-            gain += gains.reshape(len(gains) if separate else 1, -1).sum(1)
-        size = (deficit**2).reshape(jnp.size(gain), -1).sum(1) / (gain + 1e-20)
-        moved = rows_of(model)
-        for name, direction in directions.items():
-            change = size.reshape(-1, *(1,) * (direction.ndim - 1)) * direction
-            change /= jnp.maximum(jnp.abs(change).max(-1, keepdims=True) / 0.25, 1)
-            moved[name] = jnp.maximum(rows[name] + change, 0.1 * rows[name])
-        result = rows_of(refilled(model, free, moved))
-        rows = {name: result[name] for name in names}
+        (slope,) = jax.vjp(gram, rows)[1](summed(scaled[:, :, None] * vectors[:, None], -1))
+        # An entry at 0 may still rise, but must not take a share of a fall.
+        ease = jnp.where(layout.free, rows, 0)
+        mean = totals(ease * slope) / (totals(ease) + 1e-12)
+        ease += jnp.where(layout.free & (slope > mean), 0.02, 0)
+        mean = totals(ease * slope) / (totals(ease) + 1e-12)
+        direction = ease * (slope - mean) / (totals(counts) + 0.01)
+        # With a window of 1, each step's constraint has its own rows, and its own multiplier.
+        separate = window == 1 and {"transition", "emission"} <= set(layout.stepped)
+        groups = np.arange(len(sigmas))[:, None] == layout.steps if separate else True
+        gain = (groups * totals(direction * slope).T).sum(1)
+        size = (deficit**2).reshape(len(gain), -1).sum(1) / (gain + 1e-20)
+        change = (groups * size[:, None]).sum(0)[:, None] * direction
+        change /= jnp.maximum(jnp.abs(change).max(-1, keepdims=True) / 0.25, 1)
+        rows = layout.normalised(jnp.maximum(rows + change, 0.1 * rows))
         return done + 1, rows, *spectrum(rows)
 
-    rows = {name: getattr(model, name) for name in names}
     _, rows, sigmas, _ = jax.lax.while_loop(short, lift, (0, rows, *spectrum(rows)))
-    return replaced(model, **rows), sigmas.min()
+    return rows, meets(sigmas.min(), alpha)
 
 
 def _eigh(grams: Float[Array, "steps S S"]) -> tuple[Array, Array]:

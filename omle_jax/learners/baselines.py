@@ -1,17 +1,20 @@
 """Learners without optimism, on OMLE's own fitter, projection and planner."""
 
-import equinox as eqx
+from typing import Any
 
-from omle_jax.base.arrays import replaced, take
+import equinox as eqx
+import jax
+
+from omle_jax.base.arrays import is_traced, replaced, take
 from omle_jax.base.checks import check_count, check_number
 from omle_jax.learners.budget import exploiting
 from omle_jax.learners.commit import default_share
-from omle_jax.learners.likelihood_based import LikelihoodLearner, Round, State
+from omle_jax.learners.likelihood_based import LikelihoodLearner, State
 from omle_jax.learners.protocol import Proposal
+from omle_jax.learners.round import Choice, Round
 from omle_jax.model.policy import Policy
-from omle_jax.planning.solver import quick_plan
-from omle_jax.planning.wandering import wandering_policy
-from omle_jax.search.sampling import posterior_draw
+
+_SWEEPS = 8
 
 
 class Greedy(LikelihoodLearner):
@@ -21,18 +24,9 @@ class Greedy(LikelihoodLearner):
     `OMLE` does.
     """
 
-    def propose(self, state: State) -> tuple[Proposal, State]:
-        """The plan, with the value that the model gives it as `planned_value`."""
-        if state.data is None:
-            return self._first_round(state)
-        now = self._refit(state)
-        policy, value = self._choose(now)
-        metrics = {"planned_value": value, "log_likelihood": float(now.fits.log_likelihood[0])}
-        proposal = Proposal([policy], [self._round_size(state)], metrics)
-        return proposal, now.ended(state)
-
-    def _choose(self, now: Round) -> tuple[Policy, float]:
-        return quick_plan(now.space.seen(take(now.fits.parameters, 0)))
+    def choose(self, now: Round) -> Choice:
+        """The best fit."""
+        return Choice(now.fits.parameters[0], now.starts[: len(now.leaders)], {})
 
 
 class EpsilonGreedy(Greedy):
@@ -45,27 +39,36 @@ class EpsilonGreedy(Greedy):
     epsilon: float | None = eqx.field(default=None, kw_only=True)
 
     def __check_init__(self) -> None:
-        check_number("epsilon", self.epsilon or 0, most=1)
+        if not is_traced(self.epsilon):
+            check_number("epsilon", self.epsilon or 0, most=1)
 
-    def _choose(self, now: Round) -> tuple[Policy, float]:
-        model = now.space.seen(take(now.fits.parameters, 0))
-        epsilon = 1 / (model.horizon or 1) if self.epsilon is None else self.epsilon
-        return wandering_policy(model, epsilon, now.rng)
+    def choose(self, now: Round) -> Choice:
+        """The best fit, with some uniform actions."""
+        epsilon = 1 / now.objective.horizon if self.epsilon is None else self.epsilon
+        return super().choose(now)._replace(epsilon=epsilon)
 
 
 class PosteriorSampling(Greedy):
     """Each round, play the plan of a model drawn from an approximate posterior.
 
-    The draw alternates expected counts and Dirichlet rows, starting from the best fit. For a user's
-    own family it is a fit to randomly reweighted episodes. The arguments are `Greedy`'s.
+    The draw alternates expected counts and Dirichlet rows, starting from the best fit: a Gibbs
+    sampler with expected counts in place of sampled paths. The arguments are `Greedy`'s.
     """
 
-    def _choose(self, now: Round) -> tuple[Policy, float]:
-        drawn = posterior_draw(now.space, now.batch, now.fits, now.rng)
-        return quick_plan(now.space.seen(drawn))
+    def choose(self, now: Round) -> Choice:
+        """A model that the data finds about as likely as the truth."""
+        family, best = now.family, take(now.fits, 0)
+
+        def sweep(state: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], None]:
+            drawn = family.project(family.draw(*state, key), state[1])[0]
+            return (drawn, family.expected_counts(drawn[None], now.batch)[1][0]), None
+
+        keys = jax.random.split(now.key, _SWEEPS)
+        drawn = jax.lax.scan(sweep, (best.parameters, best.counts), keys)[0][0]
+        return super().choose(now)._replace(parameters=drawn)
 
 
-class UniformThenCommit(LikelihoodLearner):
+class UniformThenCommit(Greedy):
     """Act uniformly for a while, fit once, and play that model's plan from then on.
 
     Args:
@@ -82,9 +85,8 @@ class UniformThenCommit(LikelihoodLearner):
         """Uniform play, or the committed policy."""
         task, played = state.task, len(state.data or ())
         explore = self.explore or default_share(task)
-        state = replaced(state, rounds=state.rounds + 1)
         if played < explore:
             uniform = Policy.uniform(task.spaces, task.horizon)
             return exploiting(uniform, played, explore, {"committed": 0}), state
-        state = replaced(state, played=state.played or (self.recommend(state).policy,))
-        return exploiting(state.played[0], played, task.episodes, {"committed": 1}), state
+        state = replaced(state, played=state.played or ((self.recommend(state).policy, played),))
+        return exploiting(state.played[0][0], played, task.episodes, {"committed": 1}), state

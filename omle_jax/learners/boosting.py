@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from omle_jax.base.arrays import replaced
-from omle_jax.base.checks import check_count, check_key
-from omle_jax.environments.simulation import episode_returns
+from omle_jax.base.checks import check_count
+from omle_jax.base.keys import generator
+from omle_jax.environments.returns import episode_returns
 from omle_jax.learners.budget import check_learner, exploiting, within
 from omle_jax.learners.protocol import Learner, Proposal, Recommendation
 from omle_jax.model.episodes import Episodes
@@ -66,7 +67,7 @@ class Boosted(eqx.Module):
     def init(self, task: Task, *, key: jax.Array) -> BoostedState:
         """The state before any episode."""
         self._shares(task)
-        keys = np.asarray(jax.random.key_data(jax.random.split(check_key(key), self.runs)))
+        keys = generator(key).integers(2**32, size=(self.runs, 2), dtype=np.uint32)
         inner = self._start(task, keys[0])
         return BoostedState(task, keys, inner, 0, (), np.zeros(self.runs), np.zeros(self.runs, int))
 
@@ -115,7 +116,7 @@ class Boosted(eqx.Module):
 
     def _start(self, task: Task, key: Any) -> Any:
         share = replaced(task, episodes=self._shares(task)[0])
-        return self.learner.init(share, key=jax.random.wrap_key_data(key))
+        return self.learner.init(share, key=jax.random.wrap_key_data(key, impl="threefry2x32"))
 
     def _stage(self, state: BoostedState) -> tuple[int, int, int]:
         """The current run (`runs` after the last), and its episodes left to learn and to try."""

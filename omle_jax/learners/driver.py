@@ -8,13 +8,14 @@ import jax
 import numpy as np
 
 from omle_jax.base.keys import seed_of
-from omle_jax.environments.simulation import episode_returns
+from omle_jax.environments.returns import episode_returns
 from omle_jax.environments.source import Environment
+from omle_jax.inference.residuals import too_few_states
 from omle_jax.inference.sharding import spans_processes
 from omle_jax.learners.budget import within
 from omle_jax.learners.protocol import Learner, Proposal
+from omle_jax.learners.regret import RegretMeter
 from omle_jax.learners.run import History, Run
-from omle_jax.learners.scoring import Referee
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.task import Task
 
@@ -60,7 +61,7 @@ def drive(
     seed = seed_of(key)
     if progress.state is None:
         progress.state = _replayed(learner, task, _key(seed, 0), progress)
-    referee = None if environment.model is None else Referee(environment.model)
+    meter = None if environment.model is None else RegretMeter(environment.model)
     # Each process of a mesh plays episodes of its own.
     player = 1 + (jax.process_index() if spans_processes(task.mesh) else 0)
 
@@ -78,17 +79,26 @@ def drive(
         row: Metrics = {"round": len(progress.rows) + 1, "episodes": ends[-1]}
         row["return"] = float(episode_returns(task, episodes).mean())
         row |= {name: _plain(value) for name, value in proposal.metrics.items() if name not in row}
-        if referee is not None:
-            row |= referee.score(proposal, progress.rows[-1] if progress.rows else {})
+        if meter is not None:
+            row |= meter.score(proposal, progress.rows[-1] if progress.rows else {})
         state = learner.observe(state, episodes)
         progress.state, progress.rows = state, [*progress.rows, row]
         after_round(dict(row))
 
     best = learner.recommend(progress.state)
-    value = None if referee is None else referee.value(best.policy)
-    return Run(
-        best.policy, getattr(best, "model", None), progress.data, History(progress.rows), value
-    )
+    value = None if meter is None else meter.value(best.policy)
+    model, status = getattr(best, "model", None), None
+    if model is not None and _was_told_states(learner) and too_few_states(model, progress.data):
+        status = (
+            f"the episodes show more than a model of {model.states} states explains; use more "
+            "states, or leave states out to have them found"
+        )
+    return Run(best.policy, model, progress.data, History(progress.rows), value, status)
+
+
+def _was_told_states(learner: Any) -> bool:
+    inner = getattr(learner, "learner", None)
+    return _was_told_states(inner) if inner else getattr(learner, "states", None) is not None
 
 
 def _replayed(learner: Learner, task: Task, key: jax.Array, progress: Progress) -> Any:

@@ -1,195 +1,191 @@
-"""What OMLE and its baselines share: the model class, fitter, projection and planner."""
+"""What OMLE and its baselines share: their settings, and the four steps around `decide`."""
 
-import abc
-import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from omle_jax.analysis.revealing import MAX_WINDOW, revealing
-from omle_jax.base.arrays import replaced, take
+from omle_jax.analysis.revealing import MAX_WINDOW
+from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.checks import check_count, check_number
-from omle_jax.base.keys import seed_of
-from omle_jax.families import factors, starts
-from omle_jax.families.space import (
-    ModelSpace,
-    Parameters,
+from omle_jax.base.keys import generator
+from omle_jax.environments.returns import episode_returns
+from omle_jax.families.base import Family
+from omle_jax.families.factored import Factored
+from omle_jax.families.model_class import (
     check_class,
     check_size,
     constrained,
-    model_space,
-    valued,
+    family_of,
+    public_model,
+    unusable,
 )
 from omle_jax.inference import sharding
-from omle_jax.inference.batch import Batch
+from omle_jax.inference.batch import make_batch, merge_equal
+from omle_jax.inference.encoding import encode
+from omle_jax.learners import round as rounds
+from omle_jax.learners.open_tasks import in_symbols, widened
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.episodes import Episodes, check_episodes
 from omle_jax.model.mixture import mixed
-from omle_jax.model.policy import Policy
-from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given
+from omle_jax.model.policy import Policy, then_uniform
+from omle_jax.model.pomdp import EmissionGiven, check_emission_given
 from omle_jax.model.spaces import match
 from omle_jax.model.symbols import emitting
 from omle_jax.model.task import Task
+from omle_jax.planning.point_based import as_policy
 from omle_jax.planning.solver import sized_plan
-from omle_jax.search import population
-from omle_jax.search.em import Climb
-from omle_jax.search.evidence import growing_batch
+from omle_jax.search.goals import Objective
 
-_FINAL_REFITS = 4
-_SECOND_OPINIONS = 0.02
+# A count in every entry, so that a row without data is uniform, wherever its fit started.
+_PRIOR = 1e-6
+_decide = eqx.filter_jit(rounds.decide)
 
 
 class State(eqx.Module):
-    """A learner's memory. Treat it as opaque: pass it from one step to the next."""
+    """A learner's memory. Treat it as opaque: pass it from one step to the next.
+
+    Attributes:
+        memory: None before the first fit, and after the symbols have changed.
+        episodes: The episodes so far, on all processes.
+        played: Each round's policy, with the episodes before it, where they are needed again.
+    """
 
     task: Task
-    seed: np.ndarray
-    rounds: int = 0
+    key_bits: np.ndarray
+    memory: rounds.Memory | None = None
     episodes: int = 0
     data: Episodes | None = None
-    fits: Climb | None = None
-    factored: np.ndarray | None = None
-    leaders: tuple[Parameters, ...] = ()
-    played: tuple[Policy, ...] = ()
+    played: tuple[tuple[Policy, int], ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class Round:
-    """What a learner works with while it chooses: its models, its data and a fresh fit."""
+class LikelihoodLearner(rounds.Explorer):
+    """Refits by maximum likelihood every round. A subclass says which model to plan in."""
 
-    space: ModelSpace
-    batch: Batch
-    fits: Climb
-    rng: starts.Rng
-
-    @property
-    def sober(self) -> Parameters:
-        """The best fit with one more count spread over each row, so that it rules nothing out."""
-        best = take(self.fits, 0)
-        if best.counts is None:
-            return best.parameters
-        counts = factors.pooled(self.space, best.counts)
-        return factors.from_pooled(self.space, {n: c + 1 / c.shape[-1] for n, c in counts.items()})
-
-    def ended(self, state: State, **changes: Any) -> State:
-        """The learner's state once this round's policy is chosen."""
-        kept = {"fits": self.fits, "factored": self.space.factored}
-        return replaced(state, rounds=state.rounds + 1, **kept, **changes)
-
-
-class LikelihoodLearner(eqx.Module):
-    """Refits by maximum likelihood every round. A subclass says what to play."""
-
-    states: int | None = None
-    alpha: float = 0.0
-    window: int = 1
-    stationary: bool = True
-    emission_given: EmissionGiven | None = eqx.field(default=None, kw_only=True)
+    states: int | None = eqx.field(default=None, static=True)
+    alpha: float = eqx.field(default=0.0, static=True, converter=lambda a: check_number("alpha", a))
+    window: int = eqx.field(default=1, static=True)
+    stationary: bool = eqx.field(default=True, static=True)
+    emission_given: EmissionGiven | None = eqx.field(default=None, kw_only=True, static=True)
     family: Any = eqx.field(default=None, kw_only=True)
-    growth: float = eqx.field(default=0.1, kw_only=True)
+    growth: float = eqx.field(
+        default=0.1, kw_only=True, static=True, converter=lambda g: check_number("growth", g)
+    )
 
     def __check_init__(self) -> None:
         check_class(self.states, self.stationary, self.emission_given, self.family)
         check_emission_given(self.emission_given or "state")
-        check_number("alpha", self.alpha)
         check_count("window", self.window, most=MAX_WINDOW)
-        check_number("growth", self.growth)
-
-    @abc.abstractmethod
-    def propose(self, state: State) -> tuple[Proposal, State]:
-        """The policies to play next, for how many episodes, and this round's metrics."""
 
     def init(self, task: Task, *, key: jax.Array) -> State:
         """The state before any episode. It refuses a task that these settings cannot learn."""
-        if self.window > task.horizon + 1:
-            raise ValueError(f"window is {self.window}, but an episode has {task.horizon} actions")
         task = replaced(task, mesh=sharding.checked_mesh(task.mesh))
-        paid = task.spaces.rewards if task.reward is None else task.reward
-        # Where every step costs, ending is the best that could happen, so optimism must allow it.
-        state = State(_ending(task) if np.asarray(paid).max() < 0 else task, seed_of(key))
-        check_size(self._space(state), 2 * population.SIZE)
-        return state
+        if not (task.spaces.open_observations or task.spaces.open_rewards):
+            self.models(task)
+        elif sharding.spans_processes(task.mesh):
+            raise ValueError("with several processes, declare the observations and the rewards")
+        return State(task, generator(key).integers(2**32, size=2, dtype=np.uint32))
+
+    def propose(self, state: State) -> tuple[Proposal, State]:
+        """The policies to play next, for how many episodes, and this round's metrics."""
+        task = state.task
+        if state.data is None:
+            # With no data every policy is as good as any other.
+            return Proposal([Policy.uniform(task.spaces, task.horizon)], [1]), state
+        family, objective, decision, state = self._decided(state, exploring=True)
+        policy = as_policy(decision.policy, emitting(family.template, family.rewards).spaces)
+        policies = [then_uniform(policy, steps) for steps in self.switches(task.horizon)]
+        returns = objective.in_mapped_units(episode_returns(task, state.data))
+        size = self.round_size(decision.value_gap, returns, len(returns))
+        each = max(1, sharding.largest(task.mesh, int(size))[0] // len(policies))
+        metrics = jax.tree.map(float, self._metrics(family, decision))
+        return Proposal(policies, [each] * len(policies), metrics), self._noted(state, policy)
 
     def observe(self, state: State, episodes: Episodes) -> State:
         """The state with a round's episodes added."""
         check_episodes(episodes)
-        if episodes.steps.max() > state.task.horizon:
+        task = state.task
+        if episodes.steps.max() > task.horizon:
             raise ValueError(
                 f"episode {int(episodes.steps.argmax())} has {episodes.steps.max()} actions, but "
-                f"the task's horizon is {state.task.horizon}"
+                f"the task's horizon is {task.horizon}"
             )
         news = np.array([len(episodes), episodes.terminated.any()])
-        count, ended = sharding.gathered(state.task.mesh, news).sum(0)
-        if ended and not state.task.spaces.ends:
-            # The first early ending adds symbols, so the fits begin again.
-            state = replaced(state, task=_ending(state.task), fits=None, leaders=())
+        count, ended = sharding.gathered(task.mesh, news).sum(0)
         data = episodes if state.data is None else state.data + episodes
-        return replaced(state, data=data, episodes=state.episodes + int(count))
+        count = state.episodes + int(count)
+        wider = widened(task, data, bool(ended), count.bit_length() > state.episodes.bit_length())
+        memory = state.memory if wider.spaces == task.spaces else None
+        return replaced(state, task=wider, memory=memory, data=data, episodes=count)
 
     def recommend(self, state: State) -> Recommendation:
         """The best-fitting model and its plan. Before any episode, uniform play and no model."""
         if state.data is None:
             return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
-        now = self._refit(state, _FINAL_REFITS)
-        best = take(now.fits.parameters, 0)
-        # Where the best fit values two actions alike, a trace of other likely models decides, so
-        # that the policy does not rest on one fit's reading of an action that was seldom tried.
-        others = [take(now.fits.parameters, i) for i in population.distinct(now.fits, 3)[1:]]
-        others += [now.sober, *state.leaders[:1]]
-        weights = [1 - _SECOND_OPINIONS, *[_SECOND_OPINIONS / len(others)] * len(others)]
-        pooled = mixed([now.space.seen(parameters) for parameters in [best, *others]], weights)
-        return Recommendation(sized_plan(pooled).policy, now.space.public(best))
+        for _ in range(rounds.FINAL_REFITS):
+            family, objective, decision, state = self._decided(state, exploring=False)
+        if state.memory is None or not np.isfinite(state.memory.fits.objective[0]):
+            raise unusable(family)
+        models = [objective.task(family.seen(p)) for p in (decision.parameters, decision.smoothed)]
+        policy = sized_plan(mixed(models, [1 - rounds.LAST_HEDGE, rounds.LAST_HEDGE])).policy
+        return Recommendation(policy, objective.task(public_model(family, decision.parameters)))
 
-    def _space(self, state: State) -> ModelSpace:
-        task = state.task
-        space = model_space(
-            task.spaces,
-            task.first_seen,
-            task.horizon,
-            states=self.states,
-            stationary=self.stationary,
-            emission_given=self.emission_given,
-            family=self.family,
-        )
-        reward, own = task.reward, space.template.spaces
-        if reward is not None:
-            owners = "the family", "the environment"
-            reward = reward[
-                ..., match("observation", own.observations, task.spaces.observations, owners)
-            ]
-        space = valued(space, task.horizon, task.discount, reward)
-        return constrained(space, self.alpha, self.window)
+    def models(self, task: Task) -> tuple[Family, Objective]:
+        """The models that these settings describe in a task, and how they are valued."""
+        if self.window > task.horizon + 1:
+            raise ValueError(f"window is {self.window}, but an episode has {task.horizon} actions")
+        family = family_of(
+            task.spaces, task.first_seen, task.horizon, states=self.states,
+            stationary=self.stationary, emission_given=self.emission_given, family=self.family,
+        )  # fmt: skip
+        check_size(family, 2 * rounds.POPULATION)
+        model, reward = family.template, task.reward
+        if self.family is None and model.emission_given == "move" and model.spaces.rewards:
+            family = Factored.of(family)
+        if reward is not None and self.family is not None:
+            own, owners = model.spaces.observations, ("the family", "the environment")
+            reward = reward[..., match("observation", own, task.spaces.observations, owners)]
+        family = constrained(replaced(family, prior=_PRIOR), self.alpha, self.window)
+        return family, Objective(family, task.horizon, task.discount, reward, task.cost)
 
-    def _refit(self, state: State, times: int = 1) -> Round:
-        assert state.data is not None
-        space, rng = self._space(state), np.random.default_rng([*state.seed, state.rounds])
-        batch = growing_batch(space, state.data, state.task.mesh)
-        if self.family is None:
-            first = factors.all_factored(space)
-            space = replaced(space, factored=first if state.factored is None else state.factored)
-        fits = state.fits
-        for _ in range(times):
-            counts = None if fits is None else take(fits, 0).counts
-            if counts is not None and space.factored is not None:
-                space = replaced(space, factored=factors.still_factored(space, counts))
-            fits = population.refit(space, batch, fits, list(state.leaders), rng)
-        assert fits is not None
-        return Round(space, batch, fits, rng)
+    def switches(self, horizon: int) -> range:
+        """The steps from which a round's policies, one for each, act uniformly."""
+        return range(horizon, horizon + 1)
 
-    def _round_size(self, state: State) -> int:
+    def radius(self, task: Task, family: Family, episodes: Any) -> Any:
+        """The user's β after some episodes; None if there is none."""
+
+    def round_size(self, value_gap: Any, returns: Any, played: Any) -> Any:
         """Episodes for the next round: `growth` times those so far, and at least 1."""
-        return max(1, int(self.growth * len(state.data or ())))
+        return rounds.largest_round(self.growth, played)
 
-    def _first_round(self, state: State) -> tuple[Proposal, State]:
-        """With no data every policy is as good as any other, so play uniformly."""
-        uniform = Policy.uniform(state.task.spaces, state.task.horizon)
-        return Proposal([uniform], [1]), replaced(state, rounds=state.rounds + 1)
+    def _metrics(self, family: Family, decision: rounds.Decision) -> dict[str, Any]:
+        return decision.metrics
 
-    def _sigma(self, space: ModelSpace, model: POMDP) -> float:
-        return revealing(emitting(model, space.rewards), self.window)
+    def _noted(self, state: State, policy: Policy) -> State:
+        return state
 
+    def _decided(
+        self, state: State, exploring: bool
+    ) -> tuple[Family, Objective, rounds.Decision, State]:
+        assert state.data is not None
+        task, (family, objective) = state.task, self.models(state.task)
+        model = emitting(family.template, family.rewards)
+        distinct = merge_equal(encode(in_symbols(task, state.data), model))
+        memory = state.memory or rounds.first_memory(family, state.key_bits)
+        batch = make_batch(*distinct, mesh=task.mesh, width=task.horizon)
+        beta = self.radius(task, family, state.episodes)
+        decision, memory = jax.device_get(
+            _decide(
+                self.without_radius(), family, objective, memory, batch,
+                np.asarray(state.episodes, np.int32),
+                None if beta is None else np.asarray(beta, float_type()), np.asarray(exploring),
+            )
+        )  # fmt: skip
+        family = replaced(family, structure=memory.structure)
+        return family, objective, decision, replaced(state, memory=memory)
 
-def _ending(task: Task) -> Task:
-    return replaced(task, spaces=dataclasses.replace(task.spaces, ends=True))
+    def without_radius(self) -> "LikelihoodLearner":
+        """The settings that `decide` is compiled for."""
+        return self

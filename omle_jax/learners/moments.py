@@ -2,17 +2,24 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float
 
 from omle_jax.analysis.operators import one_step_operators
-from omle_jax.base.arrays import contract, float_type
-from omle_jax.families.space import ModelSpace, Parameters
+from omle_jax.base.arrays import contract, float_type, take
+from omle_jax.families.base import Family, Parameters, unit
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import stacked
 from omle_jax.model.task import Task
+from omle_jax.search.ascent import Iterates, annealed, verified
+from omle_jax.search.em import new_starts, unscored
+from omle_jax.search.goals import BestPolicy
+
+_STEPS = 128
 
 
 class Moments(NamedTuple):
@@ -59,13 +66,48 @@ def squared_residuals(model: POMDP, moments: Moments) -> Float[Array, " constrai
     )
 
 
-def moment_score(space: ModelSpace, stack: Parameters, moments: Moments) -> Float[Array, " M"]:
-    """Minus each model's largest squared residual. Its gradient is that of a smooth maximum."""
+@eqx.filter_jit
+def moment_search(
+    family: Family, goal: BestPolicy, moments: Moments, leaders: Parameters, key: Array
+) -> tuple[Parameters, Array, Parameters]:
+    """The best model found in the set or else the closest, its residual, and the leaders.
 
-    def score(parameters: Parameters) -> Array:
-        squares = squared_residuals(space.model(parameters), moments)
-        top = jax.lax.stop_gradient(squares.max())
-        smooth = (jax.lax.stop_gradient(jax.nn.softmax(8 * squares / (top + 1e-9))) * squares).sum()
-        return -(top + smooth - jax.lax.stop_gradient(smooth))
+    The starts are the last `leaders`, and as many random models. The gradients of the value and of
+    the largest residual are scaled to one length and mixed by where the iterate stands: all value
+    well inside the set, all residual well outside.
+    """
+    adam, keys = optax.scale_by_adam(b1=0.7, b2=0.99), jax.random.split(key)
+    drawn = new_starts(family, unscored(family, leaders), np.ones(len(leaders), bool), keys[0])
+    starts = jnp.concatenate([jax.vmap(family.soften, (0, None))(leaders, 0.01), drawn])
 
-    return jax.vmap(score)(stack)
+    def largest_square(now: Parameters) -> tuple[Array, Array]:
+        squares = squared_residuals(family.model(now), moments)
+        weights = jax.lax.stop_gradient(jax.nn.softmax(8 * squares / (squares.max() + 1e-9)))
+        return (weights * squares).sum(), squares.max()
+
+    def step(state: tuple, noise: Array, softness: Array, rate: Array) -> tuple[tuple, Iterates]:
+        start, moment, memory = state
+        now, allowed = family.project(start, jnp.ones_like(start))
+        upward, value, memory = goal.slope(family, now, memory, noise, softness)
+        outward, square = jax.grad(largest_square, has_aux=True)(now)
+        logits = family.to_logits(now)
+        backward = jax.vjp(family.from_logits, logits)[1]
+        share = jnp.clip(0.5 + 2 * (square - 0.97), 0, 0.9)
+        slope = (1 - share) * unit(backward(upward)[0]) - share * unit(backward(outward)[0])
+        direction, moment = adam.update(slope, moment)
+        moved = family.from_logits(logits + rate * direction)
+        return (moved, moment, memory), Iterates(now, -square, value, allowed, value)
+
+    def climb(start: Parameters, noise: Array, softness: Array) -> Iterates:
+        state = start, adam.init(start), goal.start(family, start)
+        rates = np.geomspace(0.3, 0.003, _STEPS, dtype=start.dtype)
+        return jax.lax.scan(lambda s, x: step(s, *x), state, (noise, softness, rates))[1]
+
+    noise = jax.random.uniform(keys[1], (_STEPS, len(starts), *goal.noise_shape), starts.dtype)
+    softness = annealed(_STEPS, len(starts)).astype(starts.dtype)
+    iterates = jax.vmap(climb, (0, 1, 1), 1)(starts, noise, softness)
+    nearness = jnp.nan_to_num(iterates.score - 1e6 * ~iterates.allowed, nan=-jnp.inf)
+    closest = take(iterates, jnp.divmod(nearness.argmax(), len(starts)))
+    found = verified(iterates, closest.parameters, jnp.zeros((), starts.dtype), 1.0)
+    score = jnp.where(jnp.isfinite(found.value), found.score, closest.score)
+    return found.parameters, jnp.sqrt(-score), found.leaders[: len(leaders)]

@@ -2,29 +2,28 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from omle_jax.base.arrays import take
+from omle_jax.analysis.revealing import revealing
+from omle_jax.base.arrays import is_traced, namespace, replaced, take
 from omle_jax.base.checks import check_number
-from omle_jax.environments.simulation import episode_returns
-from omle_jax.families.space import ModelSpace
-from omle_jax.inference import sharding
-from omle_jax.learners.likelihood_based import LikelihoodLearner, Round, State
-from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.mixture import mixed
-from omle_jax.model.policy import Policy, then_uniform
-from omle_jax.planning.evaluation import host_value
-from omle_jax.planning.solver import quick_plan
-from omle_jax.search.confidence import Found, search
+from omle_jax.families.base import Family
+from omle_jax.learners import round as rounds
+from omle_jax.learners.likelihood_based import LikelihoodLearner, State
+from omle_jax.learners.protocol import Recommendation
+from omle_jax.model.policy import Policy
+from omle_jax.model.task import Task
+from omle_jax.search.ascent import constrained_argmax
 from omle_jax.search.goals import BestPolicy
 
 _FAILURE_PROBABILITY = 0.05  # the theorems' δ
-_TIES = 0.005  # values this close to the best, as a share of it, count as equal
-_SMALLEST_ROUND = 6  # a round is at least a full one divided by this
-_LEADERS = 4
+_STAGES, _STEPS = 6, 4
+_NEW = [0, 1, -1]
 
 
 class OMLE(LikelihoodLearner):
@@ -44,117 +43,107 @@ class OMLE(LikelihoodLearner):
         beta: The confidence set's radius, in nats: a number, a function of the episodes so far, or
             "theory" for that of Theorems 4 and 7 at c = 1. Left out, it is 1 + 0.4 ln(episodes),
             plus 2.5 (√k - 1) if a state has k emission rows, plus 1.6 for each action of the
-            horizon if the tables change with the step.
+            horizon if the tables change with the step. For `train` a number may be traced.
         hedge: The policy is planned as if the fitted model, not the optimistic one, were true with
             this probability. So it backs off within an episode that refutes the optimistic model.
             It is lowered in a round where it would stop exploration. 0 is the paper's algorithm.
         uniform_tails: Whether to follow the policy for 0, 1, ... steps and then act uniformly, as
             Algorithm 2 does. Left out, true if `window` is above 1.
-        mixture: Recommend the uniform mixture of the rounds' policies (Corollaries 5 and 8), not
-            the plan of the best-fitting model.
+        mixture: Recommend the policy of an episode drawn uniformly (Corollaries 5 and 8), not the
+            plan of the best-fitting model.
     """
 
     beta: float | Callable[[int], float] | Literal["theory"] | None = eqx.field(
         default=None, kw_only=True
     )
     hedge: float = eqx.field(default=0.5, kw_only=True)
-    uniform_tails: bool | None = eqx.field(default=None, kw_only=True)
-    mixture: bool = eqx.field(default=False, kw_only=True)
+    uniform_tails: bool | None = eqx.field(default=None, kw_only=True, static=True)
+    mixture: bool = eqx.field(default=False, kw_only=True, static=True)
+    metrics: ClassVar[tuple[str, ...]] = "optimistic_value", "log_likelihood", "gap", "beta"
 
     def __check_init__(self) -> None:
-        check_number("hedge", self.hedge, most=1)
-        if not (self.beta is None or callable(self.beta) or str(self.beta) == "theory"):
+        if not is_traced(self.hedge):
+            check_number("hedge", self.hedge, most=1)
+        given = not (self.beta is None or callable(self.beta) or is_traced(self.beta))
+        if given and str(self.beta) != "theory":
             check_number("beta", self.beta)
 
-    def propose(self, state: State) -> tuple[Proposal, State]:
-        """The optimistic policy, with its model's value, likelihood gap and σ as metrics."""
-        if state.data is None:
-            return self._first_round(state)
-        now = self._refit(state)
-        space, beta = now.space, self._radius(state, now.space)
-        goal, leaders = BestPolicy.for_space(space), list(state.leaders)
-        found = search(space, now.batch, now.fits, goal, beta, leaders, now.rng, ties=_TIES)
-        policy, value, fitted_value = self._hedged(now, found)
-        metrics = {
-            "optimistic_value": max(value, found.value),
-            "gap": found.reference - found.score,
-            "sigma": self._sigma(space, space.model(found.parameters)),
-            "beta": beta,
-            "log_likelihood": found.reference,
-        }
-
-        policies = [policy]
-        if self.window > 1 if self.uniform_tails is None else self.uniform_tails:
-            switches = range(state.task.horizon + 2 - self.window)
-            policies = [then_uniform(policy, steps) for steps in switches]
-        last = [host_value(space.seen(leader), policy) for leader in leaders[:1]]
-        doubt = value - min([fitted_value, *last])
-        each = max(1, self._trial_size(state, doubt) // len(policies))
-
-        leaders = found.leaders[:_LEADERS]
-        if found.reference > now.fits.log_likelihood[0] + 0.1:
-            leaders.insert(2, found.likeliest)
-        played = (*state.played, policy) if self.mixture else ()
-        state = now.ended(state, leaders=tuple(leaders), played=played)
-        return Proposal(policies, [each] * len(policies), metrics), state
+    def choose(self, now: rounds.Round) -> rounds.Choice:
+        """The model of highest value in the confidence set."""
+        family, best = now.family, take(now.fits, 0)
+        beta = self._default_radius(family, now.episodes) if now.beta is None else now.beta
+        beta = jnp.asarray(beta, best.objective.dtype)
+        softened = jnp.concatenate([now.fits.parameters[1:2], now.leaders[:2]])
+        softened = jax.vmap(family.soften, (0, None))(softened, 0.03)
+        starts = [best.parameters[None], now.leaders[:1], softened, now.starts[np.array(_NEW)]]
+        found = constrained_argmax(
+            family, BestPolicy(now.objective), now.batch, best, jnp.concatenate(starts),
+            beta, now.key,
+            stages=_STAGES, steps=_STEPS, ties=self.rules.ties,
+        )  # fmt: skip
+        # A likelier model that the search met is a start for the next fit.
+        likelier = found.reference > best.log_likelihood + 0.1
+        leaders = found.leaders[: rounds.LEADERS]
+        leaders = leaders.at[-1].set(jnp.where(likelier, found.likeliest, leaders[-1]))
+        gap = found.reference - found.score
+        metrics = {"gap": gap, "beta": beta, "log_likelihood": found.reference}
+        return rounds.Choice(found.parameters, leaders, metrics, found.value, self.hedge)
 
     def recommend(self, state: State) -> Recommendation:
-        """The best-fitting model, with its plan or the mixture of the rounds' policies."""
+        """The best-fitting model, with its plan or the mixture of the episodes' policies."""
         best = super().recommend(state)
-        return Recommendation(Policy.mixture(state.played), best.model) if state.played else best
+        if not state.played or state.data is None:
+            return best
+        policies, before = zip(*state.played, strict=True)
+        counts = np.diff([*before, len(state.data)])
+        if not counts.any():
+            return best
+        mixture = Policy.mixture(policies)
+        shares = (counts / counts.sum()).astype(mixture.weights.dtype)
+        return Recommendation(replaced(mixture, weights=shares), best.model)
 
-    def _hedged(self, now: Round, found: Found) -> tuple[Policy, float, float]:
-        """The policy to play, and its values in the optimistic and in the fitted model."""
-        hoped, fitted, sober = map(
-            now.space.seen, (found.parameters, take(now.fits.parameters, 0), now.sober)
-        )
-        for hedge in (self.hedge, self.hedge / 3, self.hedge / 12, 0):
-            policy = quick_plan(mixed([hoped, sober], [1 - hedge, hedge]) if hedge else hoped)[0]
-            value, fitted_value = host_value(hoped, policy), host_value(fitted, policy)
-            # A policy that gives up more optimism than it puts to the test might never refute it.
-            if not hedge or found.value - value <= value - fitted_value + _TIES * abs(value):
-                break
-        return policy, value, fitted_value
+    def switches(self, horizon: int) -> range:
+        """Algorithm 2's schedule, if it is followed."""
+        tails = self.window > 1 if self.uniform_tails is None else self.uniform_tails
+        return range(horizon + 2 - self.window) if tails else super().switches(horizon)
 
-    def _trial_size(self, state: State, doubt: float) -> int:
-        """A full round, or fewer episodes if they would show that the optimism is misplaced.
+    def round_size(self, value_gap: Any, returns: Any, played: Any) -> Any:
+        """A full round, or fewer episodes if they would show that the optimism is misplaced."""
+        most = rounds.largest_round(self.growth, played)
+        return rounds.round_size(self.rules, most, value_gap, returns, played)
 
-        `doubt` is how much less the policy earns in the fitted or the last optimistic model.
-        """
-        assert state.data is not None
-        most = self._round_size(state)
-        returns = episode_returns(state.task, state.data[-max(10, 2 * most) :])
-        spread = returns.std() + 0.05 * np.abs(returns).mean()
-        enough = (spread / doubt) ** 2 if doubt > 1e-6 else most
-        size = int(np.clip(enough, max(1, most // _SMALLEST_ROUND), most))
-        return sharding.largest(state.task.mesh, size)[0]
-
-    def _radius(self, state: State, space: ModelSpace) -> float:
-        if self.beta is None:
-            return default_radius(state.episodes, space)
+    def radius(self, task: Task, family: Family, episodes: Any) -> Any:
+        """The user's β after some episodes; None if there is none."""
         if callable(self.beta):
-            return check_number(f"beta({state.episodes})", self.beta(state.episodes))
+            beta = self.beta(episodes)
+            return beta if is_traced(beta) else check_number(f"beta({episodes})", beta)
         if not isinstance(self.beta, str):
-            return float(self.beta)
-        s, a, o = space.template.states, len(state.task.spaces.actions), state.task.spaces.symbols
-        h, k = state.task.horizon + 1, state.task.episodes or state.episodes
+            return self.beta
+        s, a, o = family.template.states, len(task.spaces.actions), task.spaces.symbols
+        h, k = task.horizon + 1, task.episodes or episodes
         inside, outside = (k, k) if self.window == 1 else (1, k * h)
         size = h * (s * s * a + s * o)
         return size * math.log(s * a * o * h * inside) + math.log(outside / _FAILURE_PROBABILITY)
 
+    def without_radius(self) -> "OMLE":
+        """The settings that `decide` is compiled for. β is an argument of it."""
+        return replaced(self, beta=None)
 
-def default_radius(episodes: int, space: ModelSpace) -> float:
-    """A radius of a few nats, widened by how far the best fit can outrun the truth.
+    def _default_radius(self, family: Family, episodes: Any) -> Any:
+        """A radius of a few nats, widened by how far the best fit can outrun the truth.
 
-    Every separate emission table is one more place where hidden states can fit noise. A model that
-    needs those states for something real gives up that gain, and must still be in the set.
-    """
-    model, radius = space.template, 1 + 0.4 * math.log(episodes)
-    if not space.tabular:
-        return radius
-    actions = len(model.spaces.actions)
-    free = actions * (1 if space.factored is None else 1 - space.factored.mean())
-    by_move = actions + free * (model.states - 1)
-    rows = {"state": 1, "action": actions, "move": by_move}[model.emission_given]
-    steps = 0 if model.stationary else model.horizon or 0
-    return radius + 2.5 * (math.sqrt(rows) - 1) + 1.6 * steps
+        Every separate emission table is one more place where hidden states can fit noise. A model
+        that needs those states for something real gives up that gain, and must still be in the set.
+        """
+        rows, steps = family.overfit()
+        terms = 1, jnp.log(episodes), namespace(rows).sqrt(rows) - 1, steps
+        return sum(weight * term for weight, term in zip(self.rules.radius, terms, strict=True))
+
+    def _metrics(self, family: Family, decision: rounds.Decision) -> dict[str, Any]:
+        sigma = revealing(family.seen(decision.parameters), self.window)
+        return {**decision.metrics, "sigma": sigma}
+
+    def _noted(self, state: State, policy: Policy) -> State:
+        if not self.mixture or state.data is None:
+            return state
+        return replaced(state, played=(*state.played, (policy, len(state.data))))

@@ -7,23 +7,21 @@ import jax
 import numpy as np
 
 from omle_jax.analysis.revealing import revealing
-from omle_jax.base.arrays import float_type, replaced, take
-from omle_jax.base.checks import check_count, check_number
-from omle_jax.base.keys import seed_of
-from omle_jax.families import starts
-from omle_jax.families.space import ModelSpace, Parameters, constrained, model_space, valued
+from omle_jax.base.arrays import float_type, replaced
+from omle_jax.base.checks import check_count, check_key, check_number
+from omle_jax.families.base import Family, Parameters
+from omle_jax.families.model_class import constrained, family_of, public_model
 from omle_jax.inference.encoding import encode
-from omle_jax.learners.moments import Moments, moment_score, no_moments
+from omle_jax.learners.moments import Moments, moment_search, no_moments
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
+from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task
-from omle_jax.planning.solver import quick_plan
-from omle_jax.search.confidence import annealed, verified
-from omle_jax.search.goals import BestPolicy
-from omle_jax.search.penalty import penalised_ascent
+from omle_jax.planning.solver import plan
+from omle_jax.search.goals import BestPolicy, Objective
 
-_STARTS, _STAGES, _STEPS = 8, 16, 8
+_LEADERS = 4
 # A few counts have heavier tails than √k allows for, and would put the truth outside the set.
 _HEAD_START = 4
 
@@ -32,9 +30,10 @@ class MomentState(eqx.Module):
     """The counts so far, the last search's leaders, and each round's policy and length."""
 
     task: Task
-    seed: np.ndarray
+    key: jax.Array
     moments: Moments
-    leaders: tuple[Parameters, ...] = ()
+    leaders: Parameters
+    model: POMDP | None = None
     played: tuple[Policy, ...] = ()
     lengths: tuple[int, ...] = ()
 
@@ -80,44 +79,31 @@ class OOMUCB(eqx.Module):
                 "OOM-UCB needs at most as many states as observations; "
                 f"for {self.states} states use OMLE with window=2 or more"
             )
-        self._space(task)
-        return MomentState(task, seed_of(key), no_moments(task))
+        leaders = np.stack([self._models(task)[0].origin] * _LEADERS)
+        return MomentState(task, check_key(key), no_moments(task), leaders)
 
     def propose(self, state: MomentState) -> tuple[Proposal, MomentState]:
         """The optimistic policy's probes. `residual` is at most 1 for a model inside the set."""
-        space, rng = (
-            self._space(state.task),
-            np.random.default_rng([*state.seed, len(state.played)]),
+        family, objective = self._models(state.task)
+        key = jax.random.fold_in(state.key, len(state.played))
+        goal, moments = BestPolicy(objective), self.evidence(state)
+        found, residual, leaders = jax.device_get(
+            moment_search(family, goal, moments, state.leaders, key)
         )
-        points = [starts.softened(space, leader, 0.01) for leader in state.leaders]
-        points += [starts.fresh(space, rng) for _ in range(_STARTS - len(points))]
-        zero, one = np.zeros((), float_type()), np.ones((), float_type())
-        trail = jax.device_get(
-            penalised_ascent(
-                space, starts.stack(points), moment_score, self.evidence(state),
-                BestPolicy.for_space(space), zero, one, annealed(rng, _STAGES, _STARTS),
-                np.asarray(_STEPS), np.asarray(rng.integers(2**31), np.uint32),
-            )
-        )  # fmt: skip
-        # If no model was found inside the set, the one that came closest stands in.
-        closest = np.nan_to_num(
-            np.where(trail.allowed, trail.score, trail.score - 1e6), nan=-np.inf
-        )
-        index = np.unravel_index(closest.argmax(), closest.shape)
-        found = verified(trail, take(trail.parameters, index), 0.0, 1.0)
-        score = found.score if np.isfinite(found.value) else float(trail.score[index])
-        model = space.model(found.parameters)
-        policy, value = quick_plan(model)
+        model = objective.task(public_model(family, found))
+        planned = plan(model, beliefs=32, seconds=None, tolerance=1e-3)
+        policy, value = planned.policy, planned.value
         probes = [_probing(policy, *probe) for probe in _probes(state.task)]
         length = max(1, int(self.growth * sum(state.lengths)))
         metrics = {
             "optimistic_value": value,
-            "residual": math.sqrt(-score),
+            "residual": float(residual),
             "sigma": revealing(model),
         }
         state = replaced(
             state,
-            leaders=(found.parameters, *found.leaders[1:4]),
+            leaders=leaders,
+            model=model,
             played=(*state.played, policy),
             lengths=(*state.lengths, length),
         )
@@ -127,7 +113,7 @@ class OOMUCB(eqx.Module):
         """The state with a round's counts added. The episodes come in the order proposed."""
         if (episodes.steps != state.task.horizon).any():
             raise ValueError("OOM-UCB needs episodes of full length, and one ended early; use OMLE")
-        coded = encode(episodes, self._space(state.task).template)
+        coded = encode(episodes, self._models(state.task)[0].template)
         seen = np.column_stack([coded.first, coded.symbols]).astype(int)
         probes = np.repeat(_probes(state.task), state.lengths[-1], axis=0)[: len(episodes)]
         first, pairs, triples = (np.array(counts) for counts in state.moments[:3])
@@ -149,7 +135,7 @@ class OOMUCB(eqx.Module):
             return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
         shares = np.array(state.lengths, float_type()) / sum(state.lengths)
         policy = replaced(Policy.mixture(state.played), weights=shares)
-        return Recommendation(policy, self._space(state.task).public(state.leaders[0]))
+        return Recommendation(policy, state.model)
 
     def evidence(self, state: MomentState) -> Moments:
         """The counts with their radii: the confidence set that the next search is held to."""
@@ -160,12 +146,13 @@ class OOMUCB(eqx.Module):
         radii = np.array([beta, math.sqrt(self.states) * beta / self.alpha], float_type())
         return state.moments._replace(radii=radii, rounds=np.asarray(rounds, float_type()))
 
-    def _space(self, task: Task) -> ModelSpace:
-        space = model_space(
+    def _models(self, task: Task) -> tuple[Family, Objective]:
+        family = family_of(
             task.spaces, True, task.horizon,
-            states=self.states, stationary=self.stationary, emission_given="state", family=None,
+            states=self.states, stationary=self.stationary, emission_given="state",
         )  # fmt: skip
-        return constrained(valued(space, task.horizon, task.discount, task.reward), self.alpha, 1)
+        objective = Objective(family, task.horizon, task.discount, task.reward, task.cost)
+        return constrained(family, self.alpha, 1), objective
 
 
 def _probes(task: Task) -> list[tuple[int, int, int]]:

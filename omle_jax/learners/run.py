@@ -70,6 +70,7 @@ class Run(Summarised):
         data: Every episode drawn, in order.
         history: One row of metrics per round.
         value: The recommended policy's exact expected return, if the environment is a model.
+        status: What the run showed to be amiss, and what to try; None if nothing.
     """
 
     policy: Policy | None
@@ -77,6 +78,7 @@ class Run(Summarised):
     data: Episodes
     history: History
     value: float | None = None
+    status: str | None = None
 
     def _facts(self) -> dict[str, Any]:
         last = self.history[-1] if len(self.history) else {}
@@ -91,4 +93,5 @@ class Run(Summarised):
             "recommended policy's value": self.value,
             "optimal value": last.get("optimal_value"),
             "regret": regret,
+            "status": self.status,
         }

@@ -1,47 +1,63 @@
 """A small planner of fixed shape, for use under `jit` and `vmap` inside a search over models."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.base.arrays import at_step, contract
+from omle_jax.base.arrays import at_step, contract, namespace
 from omle_jax.model.dynamics import Dynamics
+from omle_jax.model.policy import Policy
+from omle_jax.model.spaces import Spaces
 from omle_jax.planning.evaluation import Controller, expected
 
-_WANDERING = 0.25  # how often the later half of the rollouts take a random action
+_RANDOM_ACTIONS = 0.25  # how often the later half of the rollouts take one
 
 
-class Sketch(NamedTuple):
-    """A plan's α-vectors and their actions. They steer the next plan's rollouts."""
+class AlphaVectors(NamedTuple):
+    """A plan's node values and actions. They steer the next plan's rollouts; -1 acts at random."""
 
-    vectors: Float[Array, "horizon N S"]
+    values: Float[Array, "horizon N S"]
     actions: Int[Array, "horizon N"]
 
 
-def blank_sketch(process: Dynamics, nodes: int) -> Sketch:
-    """A sketch that knows nothing."""
-    shape = process.horizon, nodes
-    vectors = jnp.zeros((*shape, process.opening.shape[1]), process.opening.dtype)
-    return Sketch(vectors, jnp.zeros(shape, jnp.int32))
+def no_vectors(process: Dynamics, sampled: int) -> AlphaVectors:
+    """Before any plan: a node for each state, and `sampled` more for beliefs between them."""
+    states = process.opening.shape[1]
+    shape = process.horizon, sampled + states
+    values = jnp.zeros((*shape, states), process.opening.dtype)
+    return AlphaVectors(values, jnp.full(shape, -1, jnp.int32))
+
+
+def uniform_controller(process: Dynamics, sampled: int) -> Controller:
+    """Uniform actions, in the shapes that `replan` gives."""
+    (first, states), dtype = process.opening.shape, process.opening.dtype
+    count, seen = process.transition.shape[1], process.emission.shape[-1]
+    return Controller(
+        jnp.ones(1, dtype),
+        jnp.zeros((1, first), jnp.int32),
+        jnp.full((process.horizon, sampled + states, count), 1 / count, dtype),
+        jnp.zeros((process.horizon - 1, sampled + states, count, seen), jnp.int32),
+    )
 
 
 def replan(
-    process: Dynamics, sketch: Sketch, noise: Float[Array, "horizon 3 N"]
-) -> tuple[Controller, Float[Array, ""], Sketch]:
+    process: Dynamics, last: AlphaVectors, noise: Float[Array, "horizon 3 sampled"]
+) -> tuple[Controller, Float[Array, ""], AlphaVectors]:
     """Back up α-vectors at the beliefs that the last plan reaches, with `noise` uniform on [0, 1).
 
-    Returns a deterministic controller, its exact value, and its sketch. Each node has successors
+    Returns a deterministic controller, its exact value, and its vectors. Each node has successors
     for every action, so the controller stays sensible when its actions are softened.
     """
-    beliefs = _rollouts(process, sketch, noise)
-    count = process.transition.shape[1]
+    beliefs = _rollouts(process, last, noise)
+    chex.assert_equal_shape([beliefs, last.values])
 
     def back_up(vectors: Array, inputs: tuple) -> tuple[Array, tuple]:
         step, belief = inputs
-        arrivals = _arrivals(process, step, belief)
-        successor = _best(arrivals, vectors)
+        successor = _best(_arrivals(process, step, belief), vectors)
         ahead = expected(process, step, vectors, successor)
         by_action = at_step(process.reward, step) + process.discount * ahead
         action = (by_action * belief[:, None]).sum(-1).argmax(-1).astype(jnp.int32)
@@ -53,15 +69,26 @@ def replan(
         back_up, jnp.zeros_like(beliefs[0]), inputs, reverse=True
     )
     scores = contract("fs,ns->fn", process.opening, first)
-    probs = jax.nn.one_hot(actions, count, dtype=first.dtype)
-    policy = Controller(jnp.ones(1, first.dtype), scores.argmax(1)[None], probs, successor[:-1])
-    return policy, process.opening_reward + scores.max(1).sum(), Sketch(vectors, actions)
+    probs = jax.nn.one_hot(actions, process.transition.shape[1], dtype=first.dtype)
+    opening = scores.argmax(1)[None].astype(jnp.int32)
+    policy = Controller(jnp.ones(1, first.dtype), opening, probs, successor[:-1])
+    return policy, process.opening_reward + scores.max(1).sum(), AlphaVectors(vectors, actions)
 
 
-def softened(policy: Controller, share: Array | float) -> Controller:
+def softened(policy: Controller, share: Any) -> Controller:
     """The controller with a share of its actions drawn uniformly."""
     probs = policy.action_probs
     return policy._replace(action_probs=(1 - share) * probs + share / probs.shape[-1])
+
+
+def as_policy(plan: Controller, spaces: Spaces) -> Policy:
+    """A controller as a `Policy`. Where nothing is seen, it goes on as if the last label were."""
+    observations, rewards, _ = spaces.symbol_shape
+    columns = np.minimum(np.arange(observations + 1), observations - 1)
+    successor = plan.successor.reshape(*plan.successor.shape[:3], observations, rewards)
+    opening = plan.opening[:, np.minimum(columns, plan.opening.shape[1] - 1)]
+    successor = namespace(plan).take(successor, columns, 3)
+    return Policy(plan.weights, opening, plan.action_probs, successor, spaces)
 
 
 def _best(beliefs: Float[Array, "... S"], vectors: Float[Array, "N S"]) -> Int[Array, "..."]:
@@ -83,12 +110,10 @@ def _arrivals(
     return moved[:, :, None] * jnp.swapaxes(emission[:, 0], 1, 2)
 
 
-def _rollouts(process: Dynamics, sketch: Sketch, noise: Array) -> Float[Array, "horizon N S"]:
-    """Beliefs at every step: sampled along the sketch's policy, and the certain ones."""
-    nodes, states = sketch.vectors.shape[1:]
-    certain = min(states, nodes // 2)
-    sampled, count = nodes - certain, process.transition.shape[1]
-    wanders = jnp.where(jnp.arange(sampled) < sampled // 2, 0, _WANDERING)
+def _rollouts(process: Dynamics, last: AlphaVectors, noise: Array) -> Float[Array, "horizon N S"]:
+    """Beliefs at every step: sampled along the last plan, and the certain ones."""
+    sampled, (count, states) = noise.shape[-1], process.transition.shape[1:3]
+    chance = jnp.where(jnp.arange(sampled) < sampled // 2, 0, _RANDOM_ACTIONS)
 
     def draw(masses: Float[Array, "N seen S"], uniform: Array) -> Array:
         # The square root favours rare symbols, whose beliefs would otherwise go unplanned for.
@@ -100,8 +125,8 @@ def _rollouts(process: Dynamics, sketch: Sketch, noise: Array) -> Float[Array, "
 
     def advance(belief: Array, inputs: tuple) -> tuple[Array, Array]:
         step, vectors, actions, uniform = inputs
-        random = (uniform[1] * count).astype(jnp.int32)
-        action = jnp.where(uniform[0] < wanders, random, actions[_best(belief, vectors)])
+        planned, random = actions[_best(belief, vectors)], (uniform[1] * count).astype(jnp.int32)
+        action = jnp.where((uniform[0] < chance) | (planned < 0), random, planned)
         masses = jnp.take_along_axis(
             _arrivals(process, step, belief), action[:, None, None, None], 1
         )
@@ -109,7 +134,7 @@ def _rollouts(process: Dynamics, sketch: Sketch, noise: Array) -> Float[Array, "
 
     evenly = (jnp.arange(sampled) + noise[-1, 2, 0]) / sampled
     start = draw(jnp.broadcast_to(process.opening, (sampled, *process.opening.shape)), evenly)
-    inputs = jnp.arange(process.horizon), sketch.vectors, sketch.actions, noise[..., :sampled]
+    inputs = jnp.arange(process.horizon), last.values, last.actions, noise
     beliefs = jax.lax.scan(advance, start, inputs)[1]
-    corners = jnp.eye(states, dtype=beliefs.dtype)[:certain]
-    return jnp.concatenate([beliefs, jnp.broadcast_to(corners, (len(beliefs), certain, states))], 1)
+    corners = jnp.broadcast_to(jnp.eye(states, dtype=beliefs.dtype), (len(beliefs), states, states))
+    return jnp.concatenate([beliefs, corners], 1)

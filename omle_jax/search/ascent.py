@@ -1,172 +1,153 @@
-"""Penalised natural-gradient ascent over the likelihood confidence set of a tabular space.
+"""Penalised gradient ascent over a likelihood confidence set (Liu et al., eq. 3).
 
-A step on log-likelihood + η·log value sets each row in proportion to its expected counts plus η
-imagined counts, which are where the value's gradient points. It needs no learning rate and does not
-saturate. EM's bound says what a step costs in likelihood before it is taken, so η is solved for
-afresh at every step: the largest that stays inside the set, or, from outside, that still closes in.
+Each start climbs log-likelihood + η·value. EM's bound says what a step costs in likelihood before
+it is taken, so η is solved for afresh at every step: the largest that stays inside the set, or,
+from outside, that still closes in. The projection follows each step.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
-from omle_jax.base.arrays import AnyArray, choose
-from omle_jax.families.factors import marginal_log_likelihood, normalised, pooled
-from omle_jax.families.space import ModelSpace
+from omle_jax.base.arrays import AnyArray, choose, take
+from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
-from omle_jax.model.family import Rows
-from omle_jax.search.em import extrapolated
-from omle_jax.search.goals import Goal, Trail
+from omle_jax.search.em import Fits
+from omle_jax.search.goals import Goal
 
 _AIM = 0.98  # of β, so that rounding does not put an iterate outside
 _MOMENTUM = 0.5
-_TRACE = 1e-4  # a count added to every entry, so that none dies
+_SOFTEST = 0.5  # the largest share of uniform actions in a policy that is differentiated
 
 
-class Manner(NamedTuple):
-    """How each start climbs.
+class Iterates(NamedTuple):
+    """The models that a search checked, as `[stages, M]`.
 
     Attributes:
-        softness: The share of uniform actions in the differentiated policy, at every stage.
-        haste: From outside the set, the share of EM's own gain that a step must keep.
-        steps: The steps between checks.
+        score: The evidence for each: its log-likelihood, in a likelihood confidence set.
+        value: The goal's exact value in each.
+        allowed: Whether each is a valid, α-revealing model.
+        merit: What decides between iterates of equal value.
     """
 
-    softness: Float[AnyArray, "stages M"]
-    haste: Float[AnyArray, " M"]
-    steps: AnyArray
+    parameters: Parameters
+    score: Float[AnyArray, "stages M"]
+    value: Float[AnyArray, "stages M"]
+    allowed: Bool[AnyArray, "stages M"]
+    merit: Float[AnyArray, "stages M"]
 
 
-class _Climber(NamedTuple):
-    """A start's iterate, whether it meets α, its last step before momentum, and EM's promise."""
+class Optimum(NamedTuple):
+    """The best model that a search verified to be in the set.
 
-    rows: Rows
-    allowed: Array
-    plain: Rows
-    promised: Array
+    Attributes:
+        value: The goal's value in it; -inf if it is the fitted model, for want of any other.
+        score: Its log-likelihood.
+        reference: The best log-likelihood known, which the search may have raised.
+        leaders: Each start's best iterate, best first: the next search's warm starts.
+        likeliest: The parameters that reach `reference`.
+    """
+
+    parameters: Parameters
+    value: AnyArray
+    score: AnyArray
+    reference: AnyArray
+    leaders: Parameters
+    likeliest: Parameters
 
 
 @eqx.filter_jit
-def ascend(
-    space: ModelSpace,
-    starts: Rows,
-    batch: Batch,
+def constrained_argmax(
+    family: Family,
     goal: Goal,
-    reference: AnyArray,
+    batch: Batch,
+    fit: Fits,
+    starts: Parameters,
     beta: AnyArray,
-    manner: Manner,
-    seed: AnyArray,
-) -> Trail:
-    """Climb from every start. At each stage the goal replans and the iterates are recorded."""
-    stages, count = manner.softness.shape
+    key: Array,
+    *,
+    stages: int,
+    steps: int,
+    ties: Any = 0.0,
+) -> Optimum:
+    """Maximise the goal over the α-revealing models within `beta` of the best log-likelihood.
 
-    def aim(rows: Rows, memory: Any, key: Array, softness: Array) -> tuple[Rows, Array, Any]:
-        policy, value, memory = goal.respond(space, rows, memory, key, softness)
-        slopes = jax.grad(lambda rows: goal.height(space, rows, policy))(rows)
-        return _imagined(space, rows, slopes), value, memory
+    `fit` is the one best fit. At each of the `stages` the goal replans, the iterates are checked,
+    and `steps` steps are taken. `ties` is as for `verified`.
+    """
+    count, dtype = len(starts), starts.dtype
+    kept = np.linspace(0.9, 0.3, count, dtype=dtype)
 
-    def stage(state: tuple, inputs: tuple) -> tuple[tuple, Trail]:
-        (first, best, memory), (index, softness) = state, inputs
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), index), count)
-        imagined, value, memory = jax.vmap(aim)(first.rows, memory, keys, softness)
+    def aim(now: Parameters, memory: Any, noise: Array, softness: Array) -> tuple:
+        slope, value, memory = goal.slope(family, now, memory, noise, softness)
+        return family.pull(now, slope), value, memory
+
+    def stage(state: tuple, inputs: tuple) -> tuple[tuple, Iterates]:
+        (climbers, best, memory), (index, noise, softness) = state, inputs
+        first, allowed = climbers[:2]
+        pull, value, memory = jax.vmap(aim)(first, memory, noise, softness)
 
         def iterate(done: Array, state: tuple) -> tuple:
-            climbers, best, checked = state
-            scores, counts = space.expected_counts(climbers.rows, batch)
-            best = jnp.maximum(best, jnp.where(climbers.allowed, scores, -jnp.inf).max())
-            # The iterate that is recorded must come from a plain step, whose gain is guaranteed.
-            momentum = jnp.where((done == manner.steps - 1) | (index == 0), 0, _MOMENTUM)
-
-            def move(
-                climber: _Climber, score: Array, counts: Rows, imagined: Rows, haste: Array
-            ) -> _Climber:
-                # Allow for what the projection cost last time, which EM's bound does not foresee.
-                slip = jnp.clip(climber.promised - score, 0, 0.5 * beta)
-                needed = best - _AIM * beta + slip - score
-                step, gain = _step(space, climber.rows, counts, imagined, needed, haste)
-                ahead = normalised(space, extrapolated(step, climber.plain, momentum))
-                return _Climber(*space.lift(ahead, counts), step, score + gain)
-
-            climbers = jax.vmap(move)(climbers, scores, counts, imagined, manner.haste)
+            (now, allowed, plain, promised), best, checked = state
+            scores, counts = family.expected_counts(now, batch)
+            best = jnp.maximum(best, jnp.where(allowed, scores, -jnp.inf).max())
+            # Allow for what the projection cost last time, which EM's bound does not foresee.
+            needed = best - _AIM * beta + jnp.clip(promised - scores, 0, beta / 2) - scores
+            step, gain = jax.vmap(family.ascend)(now, counts, pull, needed, kept)
+            # The iterate that is checked must come from a plain step, whose gain is guaranteed.
+            momentum = jnp.where((done == steps - 1) | (index == 0), 0, _MOMENTUM).astype(dtype)
+            ahead = jax.vmap(family.extrapolate, (0, 0, None))(step, plain, momentum)
+            climbers = *jax.vmap(family.project)(ahead, counts), step, scores + gain
             return climbers, best, choose(done == 0, (scores, counts), checked)
 
-        steps = jnp.where(index == stages - 1, 1, manner.steps)
-        last, best, (scores, counts) = jax.lax.fori_loop(
-            0, steps, iterate, (first, best, (value, imagined))
+        blank = value, jnp.zeros((count, *fit.counts.shape), dtype)
+        climbers, best, (scores, counts) = jax.lax.fori_loop(
+            0, jnp.where(index == stages - 1, 1, steps), iterate, (climbers, best, blank)
         )
-        merit = scores - jax.vmap(functools.partial(_occam_penalty, space))(first.rows, counts)
-        return (last, best, memory), Trail(first.rows, scores, value, first.allowed, merit)
+        merit = scores - jax.vmap(family.occam_penalty)(first, counts)
+        return (climbers, best, memory), Iterates(first, scores, value, allowed, merit)
 
-    nothing = jnp.full(count, -jnp.inf, reference.dtype)
-    climbers = _Climber(starts, jnp.full(count, space.alpha is None), starts, nothing)
-    memory = jax.vmap(lambda rows: goal.start(space, rows))(starts)
-    return jax.lax.scan(
-        stage, (climbers, reference, memory), (jnp.arange(stages), manner.softness)
-    )[1]
-
-
-def _imagined(space: ModelSpace, rows: Rows, slopes: Rows) -> Rows:
-    """Counts whose likelihood has the value's gradient."""
-    assert space.free is not None
-    imagined = {}
-    for name, slope in slopes.items():
-        # A constant in a row's gradient means nothing on the simplex, and would only damp the step.
-        least = jnp.where(space.free[name], slope, jnp.inf).min(-1, keepdims=True)
-        imagined[name] = jnp.where(space.free[name], rows[name] * (slope - least), 0)
-    return imagined
+    # Until they are projected, only a start that is the fit itself is known to be allowed.
+    allowed = (starts == fit.parameters).reshape(count, -1).all(1) & jnp.isfinite(fit.objective)
+    climbers = starts, allowed, starts, jnp.full(count, -jnp.inf, dtype)
+    memory = jax.vmap(lambda start: goal.start(family, start))(starts)
+    noise = jax.random.uniform(key, (stages, count, *goal.noise_shape), dtype)
+    inputs = np.arange(stages), noise, annealed(stages, count).astype(dtype)
+    iterates = jax.lax.scan(stage, (climbers, fit.log_likelihood, memory), inputs)[1]
+    return verified(iterates, fit.parameters, fit.log_likelihood, beta, ties)
 
 
-def _step(
-    space: ModelSpace,
-    rows: Rows,
-    counts: Rows,
-    imagined: Rows,
-    needed: Array,
-    haste: Array,
-) -> tuple[Rows, Array]:
-    """The most optimistic step that gains the `needed` likelihood, and its guaranteed gain."""
-    assert space.free is not None
-    real = {name: jnp.where(space.free[name], counts[name], 0) for name in rows}
-    base = {name: jnp.where(space.free[name], counts[name] + _TRACE, 0) for name in rows}
-    plain = normalised(space, base)
-    most = _flat({n: real[n] * jnp.log((plain[n] + 1e-30) / (rows[n] + 1e-30)) for n in rows}).sum()
-
-    # Against EM's own step, an entry grows by 1 + η·imagined/base and its row's total likewise.
-    def with_totals(tables: Rows, sign: float = 1.0) -> Array:
-        tables = pooled(space, tables)
-        return jnp.append(_flat(tables), sign * _flat({n: t.sum(-1) for n, t in tables.items()}))
-
-    weights, ratios = with_totals(real, -1.0), with_totals(imagined) / (with_totals(base) + 1e-30)
-    scale = (_flat(real).sum() + 1) / (_flat(imagined).sum() + 1e-12)
-    wanted = jnp.minimum(needed, haste * most)
-
-    def gain(power: Array) -> Array:
-        return most + (weights * jnp.log1p(scale * jnp.exp2(power) * ratios)).sum()
-
-    def halve(_: Array, span: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (span[0] + span[1]) / 2
-        enough = gain(middle) >= wanted
-        return jnp.where(enough, middle, span[0]), jnp.where(enough, span[1], middle)
-
-    span = jnp.asarray(-20.0, scale.dtype), jnp.asarray(4.0, scale.dtype)
-    power = jax.lax.fori_loop(0, 10, halve, span)[0]
-    eta = scale * jnp.exp2(power)
-    return normalised(space, {n: base[n] + eta * imagined[n] for n in rows}), gain(power)
+def annealed(stages: int, count: int) -> Float[np.ndarray, "stages M"]:
+    """Each start's policy softness by stage. It reaches 0 with a third of the stages left."""
+    spread = _SOFTEST * ((0.5 + 0.618 * np.arange(count)) % 1)
+    return np.outer(np.maximum(1 - 1.5 * np.arange(stages) / stages, 0), spread)
 
 
-def _occam_penalty(space: ModelSpace, rows: Rows, counts: Rows) -> Array:
-    """How much of a model's likelihood comes from tuning its rows.
+def verified(
+    iterates: Iterates, fitted: Parameters, reference: Array, beta: Any, ties: Any = 0.0
+) -> Optimum:
+    """The best iterate in the set. `fitted` scores `reference`, and is the fallback.
 
-    It is the counts' likelihood under these rows, less their marginal likelihood under a sparse
-    Dirichlet prior. A model that spends a spare state on fitting noise pays for every row it tunes.
+    Values within the share `ties` of the best count as equal, and their merit decides. On a lock
+    many models reach the largest possible value, and most of them only by fitting noise.
     """
-    marginal = jax.tree.map(marginal_log_likelihood, pooled(space, counts))
-    return (_flat(counts) * jnp.log(_flat(rows) + 1e-30)).sum() - _flat(marginal).sum()
-
-
-def _flat(tables: Rows) -> Array:
-    return jnp.concatenate([tables[name].ravel() for name in sorted(tables)])
+    usable = iterates.allowed & jnp.isfinite(iterates.value) & jnp.isfinite(iterates.score)
+    scores = jnp.where(usable, iterates.score, -jnp.inf)
+    likeliest = iterates.parameters[jnp.divmod(scores.argmax(), scores.shape[1])]
+    likeliest = jnp.where(scores.max() > reference, likeliest, fitted)
+    reference = jnp.maximum(reference, scores.max())
+    inside = reference - scores <= beta
+    values = jnp.where(inside, iterates.value, -jnp.inf)
+    values = jnp.fmin(values, values.max() - ties * jnp.abs(values.max()))
+    # Iterates that are outside rank last, by how close they came.
+    merit = jnp.where(inside, iterates.merit, scores)
+    best = jnp.where(values == values.max(0), merit, -jnp.inf).argmax(0), jnp.arange(len(merit[0]))
+    order = jnp.lexsort((-merit[best], -values[best]))
+    leaders = take(iterates, (best[0][order], order))
+    first = leaders.parameters[0], leaders.value[0], leaders.score[0]
+    found = choose(inside.any(), first, (likeliest, -jnp.inf, reference))
+    return Optimum(*found, reference, leaders.parameters, likeliest)

@@ -1,106 +1,152 @@
-"""What a search over the confidence set maximises."""
+"""What a search over the confidence set maximises, in rewards mapped to [0, 1]."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import AnyArray
-from omle_jax.families.space import ModelSpace, Parameters
-from omle_jax.model.dynamics import dynamics
+from omle_jax.base.arrays import AnyArray, namespace, replaced
+from omle_jax.families.base import Family, Parameters
+from omle_jax.model.dynamics import Dynamics, dynamics, planning_task
+from omle_jax.model.joint import joint
+from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import step_reward
 from omle_jax.planning.evaluation import Controller, controller_value
-from omle_jax.planning.point_based import Sketch, blank_sketch, replan, softened
+from omle_jax.planning.point_based import AlphaVectors, no_vectors, replan, softened
+
+_SAMPLED_BELIEFS = 6
 
 
-class Trail(NamedTuple):
-    """The iterates that a search checked, as `[stages, M]`.
+class Objective(eqx.Module):
+    """The task in which a family's models are valued, with its rewards mapped to [0, 1].
+
+    So no tolerance of a search has a unit. Where an episode can end early, the 0 that is earned
+    from then on is mapped too.
+
+    Args:
+        family: The models.
+        horizon, discount, reward, cost: As for `plan`, in place of the models' own.
 
     Attributes:
-        score: The evidence for each: its log-likelihood, in a likelihood confidence set.
-        value: The goal's exact value in each.
-        allowed: Whether each is a valid, α-revealing model.
-        merit: What decides between iterates of equal value.
+        low: The reward that is mapped to 0.
+        scale: The difference of rewards that is mapped to 1.
     """
 
-    parameters: Parameters
-    score: Float[AnyArray, "stages M"]
-    value: Float[AnyArray, "stages M"]
-    allowed: Bool[AnyArray, "stages M"]
-    merit: Float[AnyArray, "stages M"]
+    horizon: Any = eqx.field(static=True)
+    discount: Any
+    reward: Any
+    cost: Any
+    low: Float[AnyArray, ""]
+    scale: Float[AnyArray, ""]
+    ends: bool = eqx.field(static=True)
+    first_pays: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        family: Family,
+        horizon: Any = None,
+        discount: Any = None,
+        reward: Any = None,
+        cost: Any = None,
+    ) -> None:
+        model = planning_task(family.template, horizon, discount, reward, cost=cost)
+        self.horizon, self.discount = model.horizon or math.inf, model.discount
+        self.reward = None if reward is None else model.reward
+        self.cost = None if cost is None else model.cost
+        self.ends = model.spaces.ends or bool(model.terminal)
+        self.first_pays = model.reward is not None and model.first_seen
+        xp = namespace(model)
+        paid = [step_reward(model), *[xp.asarray(joint(model).reward)] * self.first_pays]
+        paid = xp.concatenate([*map(xp.ravel, paid), xp.zeros(int(self.ends), paid[0].dtype)])
+        self.low = xp.asarray(paid.min())
+        self.scale = xp.where(paid.max() > paid.min(), paid.max() - paid.min(), 1)
+
+    def task(self, model: POMDP) -> POMDP:
+        """A model of the family in this task, in the user's units."""
+        return planning_task(model, self.horizon, self.discount, self.reward, cost=self.cost)
+
+    def dynamics(self, model: POMDP) -> Dynamics:
+        """The planner's view of a model that emits whole symbols, in mapped units."""
+        # The planner pays 0 after an ending, so there the shift is made up for at the start.
+        shift = 0 if self.ends else self.low
+
+        def pay(reward: Array) -> Array:
+            mapped = (reward - shift) / self.scale
+            # Rounded, so that a change of units does not change a run by its last digits.
+            return mapped + jax.lax.stop_gradient(jnp.round(mapped * 2**20) / 2**20 - mapped)
+
+        process = dynamics(self.task(model), pay)
+        lift = (shift - self.low) / self.scale * self._payments
+        return replaced(process, opening_reward=process.opening_reward + lift)
+
+    def in_user_units(self, value: Any) -> Any:
+        """A mapped return as the user counts it."""
+        return value * self.scale + self.low * self._payments
+
+    def in_mapped_units(self, value: Any) -> Any:
+        """The inverse of `in_user_units`."""
+        return (value - self.low * self._payments) / self.scale
+
+    @property
+    def _payments(self) -> Any:
+        if self.horizon == math.inf:
+            return self.first_pays + 1 / (1 - self.discount)
+        steps = namespace(self.discount).arange(self.horizon, dtype=self.low.dtype)
+        return self.first_pays + (self.discount**steps).sum()
 
 
 class BestPolicy(eqx.Module):
     """The value of a model's best policy: optimism."""
 
-    nodes: int = eqx.field(static=True)
+    objective: Objective
+    sampled: int = eqx.field(static=True, default=_SAMPLED_BELIEFS)
 
-    @classmethod
-    def for_space(cls, space: ModelSpace) -> "BestPolicy":
-        """With a node for every state and some for beliefs between them."""
-        return cls(min(max(12, 2 * space.template.states), 32))
+    @property
+    def noise_shape(self) -> tuple[int, ...]:
+        """The uniform numbers that `slope` needs."""
+        return self.objective.horizon, 3, self.sampled
 
-    def start(self, space: ModelSpace, parameters: Parameters) -> Sketch:
-        """What `respond` remembers between calls."""
-        return blank_sketch(dynamics(space.seen(parameters)), self.nodes)
+    def start(self, family: Family, parameters: Parameters) -> AlphaVectors:
+        """What `slope` remembers between calls."""
+        return no_vectors(self.objective.dynamics(family.seen(parameters)), self.sampled)
 
-    def respond(
-        self, space: ModelSpace, parameters: Parameters, sketch: Sketch, key: Array, softness: Array
-    ) -> tuple[Controller, Array, Sketch]:
-        """The policy to differentiate, the goal's value, and the new memory.
+    def slope(
+        self, family: Family, now: Parameters, last: AlphaVectors, noise: Array, softness: Array
+    ) -> tuple[Parameters, Array, AlphaVectors]:
+        """The gradient to climb, the goal's exact value, and the new memory.
 
-        The policy is softened: a greedy one gives no gradient to actions that it never takes.
+        The gradient is that of a softened plan: a greedy one gives none to actions it never takes.
         """
-        process = dynamics(space.seen(parameters))
-        noise = jax.random.uniform(key, (process.horizon * 3 * self.nodes,), process.opening.dtype)
-        policy, value, sketch = replan(process, sketch, noise.reshape(process.horizon, 3, -1))
-        return softened(policy, softness), value, sketch
-
-    def height(self, space: ModelSpace, parameters: Parameters, policy: Controller) -> Array:
-        """What the search climbs."""
-        return _log_margin(space, parameters, policy, 1.0)
+        process, backward = jax.vjp(lambda now: self.objective.dynamics(family.seen(now)), now)
+        policy, value, vectors = replan(process, last, noise)
+        slope = jax.grad(controller_value)(process, softened(policy, softness))
+        return backward(slope)[0], value, vectors
 
 
 class FixedPolicy(eqx.Module):
     """The value of one policy, times `sign`: the ends of an interval."""
 
+    objective: Objective
     policy: Controller
     sign: Float[AnyArray, ""]
+    noise_shape = (0,)
 
-    def start(self, space: ModelSpace, parameters: Parameters) -> None:
+    def start(self, family: Family, parameters: Parameters) -> None:
         """It needs no memory."""
 
-    def respond(
-        self, space: ModelSpace, parameters: Parameters, memory: None, key: Array, softness: Array
-    ) -> tuple[None, Array, None]:
-        """As `BestPolicy.respond`."""
-        return (
-            None,
-            self.sign * controller_value(dynamics(space.seen(parameters)), self.policy),
-            None,
-        )
+    def slope(
+        self, family: Family, now: Parameters, last: None, noise: Array, softness: Array
+    ) -> tuple[Parameters, Array, None]:
+        """As `BestPolicy.slope`."""
 
-    def height(self, space: ModelSpace, parameters: Parameters, policy: None) -> Array:
-        """What the search climbs."""
-        return _log_margin(space, parameters, self.policy, self.sign)
+        def value(now: Parameters) -> Array:
+            process = self.objective.dynamics(family.seen(now))
+            return self.sign * controller_value(process, self.policy)
+
+        return *jax.value_and_grad(value)(now)[::-1], None
 
 
-Goal = Any  # BestPolicy or FixedPolicy
-
-
-def _log_margin(space: ModelSpace, parameters: Parameters, policy: Controller, sign: Any) -> Array:
-    """The logarithm of how far the signed value is above the least that the rewards allow.
-
-    On a lock the value is a product of small numbers, and its logarithm is far better scaled.
-    """
-    model = space.seen(parameters)
-    process = dynamics(model)
-    paid = jax.lax.stop_gradient(sign * step_reward(model))
-    least = jnp.minimum(paid.reshape(len(paid), -1).min(1), 0)
-    floor = jnp.broadcast_to(least, process.horizon).sum()
-    if model.reward is not None:
-        floor += jnp.minimum(jax.lax.stop_gradient(sign * jnp.atleast_2d(model.reward)[0]).min(), 0)
-    margin = sign * controller_value(process, policy) - floor
-    return jnp.log(jnp.maximum(margin, 0) + 1e-6 * jnp.abs(floor) + 1e-20)
+Goal = BestPolicy | FixedPolicy

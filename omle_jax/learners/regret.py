@@ -13,7 +13,7 @@ _BELIEFS = 256
 _TOLERANCE = 1e-5
 
 
-class Referee:
+class RegretMeter:
     """Scores policies against the best of an agent that is told as much as the learner is."""
 
     def __init__(self, model: POMDP) -> None:

@@ -1,0 +1,182 @@
+"""What a search needs to know about a kind of model."""
+
+import abc
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Bool, Float
+
+from omle_jax.analysis.revealing import grams
+from omle_jax.base.arrays import AnyArray
+from omle_jax.inference.batch import Batch, total_log_likelihood
+from omle_jax.model.family import rows_of, with_rows
+from omle_jax.model.layout import TINY, Layout, Matrix, Tables, totals
+from omle_jax.model.pomdp import POMDP
+from omle_jax.model.symbols import emitting
+
+# One model's parameters: always one array. A population has one more axis, in front.
+Parameters = AnyArray
+
+
+class Family(eqx.Module):
+    """Models of one shape as a function of parameters. Every method but `model` is for tracing.
+
+    Attributes:
+        origin: The parameters of the model that was given, or of a uniform one.
+        template: That model.
+        layout: The rows in which expected counts are kept.
+        rewards: The values through which hidden rewards are seen, if they are.
+        alpha: The least revealing strength that a model may have, over `window` steps.
+        prior: Pseudo-counts that a fit adds to the data's.
+        structure: What a learner has concluded about the form of the tables; see `restructured`.
+    """
+
+    origin: Parameters
+    template: POMDP
+    layout: Layout
+    rewards: tuple[float, ...] | None = eqx.field(static=True)
+    alpha: float = eqx.field(static=True, default=0.0, kw_only=True)
+    window: int = eqx.field(static=True, default=1, kw_only=True)
+    prior: Any = eqx.field(default=0.0, kw_only=True)
+    structure: Any = eqx.field(default=None, kw_only=True)
+
+    @abc.abstractmethod
+    def model(self, parameters: Parameters) -> POMDP:
+        """The model as the user knows it."""
+
+    @abc.abstractmethod
+    def update(self, parameters: Parameters, counts: Matrix) -> Parameters:
+        """EM's step: parameters under which the counts are likelier."""
+
+    @abc.abstractmethod
+    def ascend(
+        self, parameters: Parameters, counts: Matrix, pull: Parameters, needed: Array, kept: Array
+    ) -> tuple[Parameters, Array]:
+        """A natural-gradient step on log-likelihood + η·value, and its gain by EM's bound.
+
+        η is the largest that gains the `needed` log-likelihood (which is negative inside the
+        confidence set), or else the share `kept` of what `update` would gain.
+        """
+
+    @abc.abstractmethod
+    def project(self, parameters: Parameters, counts: Matrix) -> tuple[Parameters, Bool[Array, ""]]:
+        """A few steps toward the α-revealing set, and whether the result is a model inside it."""
+
+    @abc.abstractmethod
+    def extrapolate(self, new: Parameters, old: Parameters, momentum: Array) -> Parameters:
+        """Parameters further along the line from `old` to `new`."""
+
+    @abc.abstractmethod
+    def vary(self, parameters: Parameters, counts: Matrix, key: Array, afresh: Array) -> Parameters:
+        """A start that may lie in another basin: a neighbour, or if `afresh` a random model."""
+
+    def pull(self, parameters: Parameters, slope: Parameters) -> Parameters:
+        """A value's gradient in the form that `ascend` takes."""
+        return slope
+
+    def to_logits(self, parameters: Parameters) -> Parameters:
+        """Coordinates that a plain gradient step may move freely."""
+        return parameters
+
+    def from_logits(self, logits: Parameters) -> Parameters:
+        """The inverse of `to_logits`."""
+        return logits
+
+    def soften(self, parameters: Parameters, share: Any) -> Parameters:
+        """Nearly the same model, with no probability so small that a search is stuck on it."""
+        return parameters
+
+    def restructured(self, counts: Matrix, odds: Any, plenty: Any) -> Self:
+        """The family after any change of `structure` that a fit's counts call for."""
+        return self
+
+    def overfit(self) -> tuple[Any, int]:
+        """Where states can fit noise: a state's emission rows, and the steps with own tables."""
+        return 1, 0
+
+    def occam_penalty(self, parameters: Parameters, counts: Matrix) -> Array:
+        """How much of a model's log-likelihood comes from tuning its parameters."""
+        return jnp.zeros((), counts.dtype)
+
+    def seen(self, parameters: Parameters) -> POMDP:
+        """The model as a learner sees it, emitting whole symbols."""
+        return emitting(self.model(parameters), self.rewards)
+
+    def gram(self, parameters: Parameters) -> Float[Array, "steps S S"]:
+        """The matrices whose least eigenvalue is σ²."""
+        return grams(self.seen(parameters), self.window)
+
+    def log_likelihood(self, population: Parameters, batch: Batch) -> Float[Array, " M"]:
+        """The batch's log-likelihood under each member."""
+        return total_log_likelihood(jax.vmap(self.seen)(population), batch)
+
+    def expected_counts(
+        self, population: Parameters, batch: Batch
+    ) -> tuple[Float[Array, " M"], Float[Array, "M rows width"]]:
+        """Log-likelihoods, and EM's expected counts, which are probability times gradient."""
+        models = jax.vmap(self.model)(population)
+
+        def score(tables: Tables) -> Array:
+            seen = jax.vmap(lambda model: emitting(model, self.rewards))(with_rows(models, tables))
+            return total_log_likelihood(seen, batch)
+
+        scores, backward = jax.vjp(score, rows_of(models))
+        counts = jax.tree.map(jnp.multiply, rows_of(models), backward(jnp.ones_like(scores))[0])
+        return scores, jax.vmap(self.pooled)(counts)
+
+    def pooled(self, counts: Tables) -> Matrix:
+        """Counts of the model's tables, in the rows of `layout`."""
+        return self.layout.pack(counts)
+
+    def probabilities(self, parameters: Parameters) -> Matrix:
+        """The rows of `layout`."""
+        return self.layout.pack(rows_of(self.model(parameters)))
+
+    def log_prior(self, parameters: Parameters) -> Array:
+        """The Dirichlet log density of `prior`, up to a constant."""
+        weights = jnp.where(self.layout.free, self.prior, 0)
+        return (weights * jnp.log(self.probabilities(parameters) + TINY)).sum()
+
+    @property
+    def unit_prior(self) -> Matrix:
+        """One count spread over each row: the prior of smoothing, drawing and weighing evidence."""
+        free = jnp.asarray(self.layout.free, self.layout.fixed.dtype)
+        return free / jnp.maximum(totals(free), 1)
+
+    def smoothed(self, parameters: Parameters, counts: Matrix) -> Parameters:
+        """The posterior mean, which rules nothing out."""
+        return self.update(parameters, counts + self.unit_prior)
+
+    def draw(self, parameters: Parameters, counts: Matrix, key: Array) -> Parameters:
+        """A draw from the posterior, as if the expected counts had been observed."""
+        noise = jax.random.uniform(key, (2, *counts.shape), counts.dtype)
+        return self.update(parameters, gamma(counts + self.unit_prior, noise))
+
+    def log_evidence(self, counts: Matrix) -> Float[Array, " rows"]:
+        """Each row's marginal log-likelihood under `unit_prior`."""
+        counts, prior = jnp.where(self.layout.free, counts, 0), self.unit_prior + ~self.layout.free
+        return (totals(gammaln(counts + prior) - gammaln(prior)) - gammaln(totals(counts) + 1))[
+            :, 0
+        ]
+
+
+def gamma(shape: Array, uniform: Float[Array, "2 ..."]) -> Array:
+    """Nearly Gamma(`shape`) draws, by Wilson and Hilferty's cube. An exact one compiles slowly."""
+    raised = jnp.maximum(shape, 0) + 1
+    cube = jnp.maximum(1 - 1 / (9 * raised) + normal(uniform[0]) / (3 * jnp.sqrt(raised)), 0.01)
+    return raised * cube**3 * (uniform[1] ** (1 / jnp.maximum(shape, TINY)) + 1e-6)
+
+
+def normal(uniform: Array) -> Array:
+    """Standard normal draws from uniform ones."""
+    return 2**0.5 * jax.lax.erf_inv(jnp.clip(2 * uniform - 1, -1 + 1e-6, 1 - 1e-6))
+
+
+def unit(slope: Array) -> Array:
+    """A gradient scaled to length 1, however small it was; 0 where it is not finite."""
+    slope = jnp.nan_to_num(slope, posinf=0, neginf=0)
+    slope /= jnp.abs(slope).max() + TINY
+    return slope / jnp.sqrt((slope**2).sum() + TINY)

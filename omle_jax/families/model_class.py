@@ -1,0 +1,113 @@
+"""From a user's `states=`, `stationary=`, `emission_given=` or `family=` to a `Family`."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from omle_jax.analysis.projection import none_found
+from omle_jax.analysis.revealing import check_alpha, grams
+from omle_jax.base.arrays import float_type, namespace, replaced
+from omle_jax.base.checks import check_count, check_distributions, check_memory
+from omle_jax.families.base import Family, Parameters
+from omle_jax.families.custom import Custom
+from omle_jax.families.tabular import Tabular
+from omle_jax.model.family import SoftmaxFamily, blank_model, rows_of
+from omle_jax.model.layout import Layout, Tables, layout_of
+from omle_jax.model.pomdp import POMDP
+from omle_jax.model.spaces import Spaces
+from omle_jax.model.symbols import emitting
+
+
+def default_emission(spaces: Spaces, first_seen: bool) -> str:
+    """The smallest emission form that can hold the truth.
+
+    A reward that is a symbol often depends on the state left, so it needs "move". Otherwise it is
+    the papers' "state" if the first observation is seen, and "action" if it is not.
+    """
+    return "move" if spaces.rewards is not None else "state" if first_seen else "action"
+
+
+def check_class(states: Any, stationary: bool, emission_given: Any, family: Any) -> None:
+    """Refuse a model class that is described twice, or not at all."""
+    if family is None:
+        if states is None:
+            raise ValueError("pass states=, the number of hidden states, or a model family=")
+        check_count("states", states)
+    elif states is not None or emission_given is not None or not stationary:
+        raise ValueError(
+            "family= replaces states=, stationary= and emission_given=; pass one or the other"
+        )
+    elif not callable(family) or not isinstance(family, eqx.Module):
+        raise ValueError("family must be an equinox.Module whose call returns a POMDP")
+
+
+def family_of(
+    spaces: Spaces,
+    first_seen: bool,
+    length: int,
+    *,
+    states: int | None = None,
+    stationary: bool = True,
+    emission_given: Any = None,
+    family: Any = None,
+) -> Family:
+    """The models that a user's arguments describe, for episodes of at most `length` actions."""
+    check_class(states, stationary, emission_given, family)
+    if family is None:
+        form = emission_given or default_emission(spaces, first_seen)
+        steps = None if stationary else max(length, 1)
+        return around(blank_model(spaces, states or 0, form, first_seen, steps), spaces)
+    with jax.ensure_compile_time_eval():
+        model = family()
+    if not isinstance(model, POMDP):
+        raise ValueError(f"calling the family must return a POMDP, not a {type(model).__name__}")
+    for name, table in rows_of(model).items():
+        check_distributions(f"the family's {name}", namespace(table).asarray(table))
+    if type(family) is SoftmaxFamily:
+        return around(model, spaces, family.free)
+    leaves = jax.tree.leaves(eqx.filter(family, eqx.is_inexact_array))
+    if not leaves:
+        raise ValueError(
+            "the family has nothing to learn: make its parameters floating-point arrays"
+        )
+    xp = namespace(leaves)
+    origin = xp.concatenate([xp.asarray(leaf, float_type()).ravel() for leaf in leaves])
+    return Custom(origin, model, Layout(rows_of(model)), spaces.rewards, family)
+
+
+def around(model: POMDP, spaces: Spaces, free: Tables | None = None) -> Tabular:
+    """The tabular family of a model's shape, with that model as its origin."""
+    layout = layout_of(model, free)
+    return Tabular(layout.pack(rows_of(model)), model, layout, spaces.rewards)
+
+
+def constrained(family: Family, alpha: float, window: int) -> Family:
+    """Only the α-revealing models of a family. An α of 0 keeps them all."""
+    check_alpha(alpha, window, emitting(family.template, family.rewards))
+    if not family.template.stationary:
+        grams(family.template, window)  # refuses a window that is longer than the model
+    return replaced(family, alpha=float(alpha), window=window)
+
+
+def check_size(family: Family, members: int) -> None:
+    """Refuse a search whose tables, with their gradients and history, cannot fit in memory."""
+    states, size = family.template.states, family.layout.free.size
+    check_memory(f"a search over {states:,} states from {members} starts", 100.0 * size * members)
+
+
+def public_model(family: Family, parameters: Parameters) -> POMDP:
+    """A member as a model whose arrays are on the device, like those of any other `POMDP`."""
+    arrays, rest = eqx.partition(family.model(np.asarray(parameters)), eqx.is_array)
+    return eqx.combine(jax.device_put(arrays), rest)
+
+
+def unusable(family: Family) -> ValueError:
+    """The error for a population in which no member is a model that a search may use."""
+    if family.alpha:
+        return none_found(family.alpha, family.window)
+    return ValueError(
+        "every model that was tried gives the episodes probability 0; check the family's known "
+        "and forbidden entries"
+    )

@@ -1,0 +1,173 @@
+"""Models whose every table entry is a parameter, but for those that are known or forbidden.
+
+The rows are softmax functions of logits, and are held as probabilities. In the logits, the natural
+gradient of log-likelihood + η·value sets each row in proportion to its expected counts plus η
+imagined counts. That step needs no learning rate and does not saturate.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from omle_jax.analysis.projection import lifted
+from omle_jax.base.arrays import contract
+from omle_jax.families.base import Family, gamma, normal
+from omle_jax.model.family import with_rows
+from omle_jax.model.layout import TINY, Matrix, Tables, totals
+from omle_jax.model.pomdp import POMDP
+
+# Counts too small to change a fit. The first keeps a symbol that training never showed possible;
+# the second leaves every entry large enough for the value's gradient to revive it.
+_FIT_TRACE, _ASCENT_TRACE = 1e-7, 1e-4
+_ETA_OCTAVES = -16.0, 4.0  # the range of η, as imagined counts over real ones
+_BISECTIONS = 8
+
+
+class Tabular(Family):
+    """The parameters are the rows of `layout`."""
+
+    def model(self, parameters: Matrix) -> POMDP:
+        return with_rows(self.template, self.layout.unpack(parameters))
+
+    def probabilities(self, parameters: Matrix) -> Matrix:
+        return parameters
+
+    def used(self, counts: Matrix) -> Matrix:
+        """The counts of the entries that are parameters of the model."""
+        return jnp.where(self.layout.free, counts, 0)
+
+    def update(self, parameters: Matrix, counts: Matrix) -> Matrix:
+        weights = jnp.where(self.layout.free, counts + self.prior, 0)
+        informed = totals(weights) > _FIT_TRACE
+        return self.layout.normalised(jnp.where(informed, weights + _FIT_TRACE, parameters))
+
+    def pull(self, parameters: Matrix, slope: Matrix) -> Matrix:
+        # A constant in a row's gradient means nothing on the simplex, and would only damp the step.
+        least = jnp.where(self.layout.free, slope, jnp.inf).min(-1, keepdims=True)
+        imagined = jnp.where(self.layout.free, parameters * (slope - least), 0)
+        return imagined / (imagined.sum() + TINY)
+
+    def ascend(
+        self, parameters: Matrix, counts: Matrix, pull: Matrix, needed: Array, kept: Array
+    ) -> tuple[Matrix, Array]:
+        real, base = self.used(counts), jnp.where(self.layout.free, counts + _ASCENT_TRACE, 0)
+        plain = self.layout.normalised(base)
+        most = (real * jnp.log((plain + TINY) / (parameters + TINY))).sum()
+        imagined, wanted = pull * (real.sum() + 1), jnp.minimum(needed, kept * most)
+        # Against EM's own step, an entry grows by 1 + η·imagined/base, and its row's total too.
+        weights = jnp.append(real, -totals(real))
+        ratios = jnp.append(imagined, totals(imagined)) / (jnp.append(base, totals(base)) + TINY)
+
+        def bisect(done: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+            octave = found[0] + np.ptp(_ETA_OCTAVES).item() / (2 << done)
+            gain = most + (weights * jnp.log1p(jnp.exp2(octave) * ratios)).sum()
+            return jnp.where(gain >= wanted, octave, found[0]), jnp.where(
+                gain >= wanted, gain, found[1]
+            )
+
+        least = jnp.full_like(most, _ETA_OCTAVES[0])
+        octave, gain = jax.lax.fori_loop(0, _BISECTIONS, bisect, (least, most))
+        eta = jnp.where(octave > least, jnp.exp2(octave), 0)
+        return self.layout.normalised(base + eta * imagined), gain
+
+    def project(self, parameters: Matrix, counts: Matrix) -> tuple[Matrix, Array]:
+        if not self.alpha:
+            return parameters, jnp.array(True)
+        return lifted(self.gram, self.layout, parameters, counts, self.alpha, self.window)
+
+    def extrapolate(self, new: Matrix, old: Matrix, momentum: Array) -> Matrix:
+        return self.layout.normalised(new * jnp.clip(new / (old + TINY), 0.2, 5) ** momentum)
+
+    def to_logits(self, parameters: Matrix) -> Matrix:
+        return jnp.log(parameters + TINY)
+
+    def from_logits(self, logits: Matrix) -> Matrix:
+        return self.layout.normalised(jax.nn.softmax(jnp.where(self.layout.free, logits, -1e9)))
+
+    def soften(self, parameters: Matrix, share: Any) -> Matrix:
+        return self.layout.normalised(parameters + share * self.unit_prior)
+
+    def overfit(self) -> tuple[Any, int]:
+        model = self.template
+        actions = len(model.spaces.actions)
+        rows = {"state": 1, "action": actions, "move": actions * model.states}
+        return rows[model.emission_given], 0 if model.stationary else model.horizon or 0
+
+    def occam_penalty(self, parameters: Matrix, counts: Matrix) -> Array:
+        counts = self.used(counts)
+        return (counts * jnp.log(parameters + TINY)).sum() - self.log_evidence(counts).sum()
+
+    def vary(self, parameters: Matrix, counts: Matrix, key: Array, afresh: Array) -> Matrix:
+        """A Dirichlet draw around some of the counts.
+
+        They are all tempered, or a run of steps is forgotten, or two states are merged and another
+        is split. A random model forgets them all, and may tend to stay in its state.
+        """
+        layout, states = self.layout, self.template.states
+        noise = jax.random.uniform(key, (2 * counts.size + 8,), counts.dtype)
+        kind, heat, first, length, sticky = noise[:5]
+        entries = noise[8:].reshape(2, *counts.shape)
+        splits = ~afresh & (kind > 0.6) & (states > 1)
+        tables, touched = self._split_and_merged(layout.unpack(counts), noise[5:8], splits)
+        touched = layout.pack(touched)
+
+        temper = jnp.where(afresh, 0, jnp.where(splits, 1, 10 ** (-1.5 * heat)))
+        if layout.stepped:
+            step = layout.steps - jnp.floor(first * layout.steps.max())
+            forgotten = (step >= 0) & ((length < 0.5) | (step < 6 * length - 2))
+            restarts = ~afresh & (kind < 0.3)
+            temper = jnp.where(restarts, ~forgotten[:, None], temper)
+        stays = {n: np.zeros(shape, bool) for n, shape in layout.shapes}
+        stays["transition"] |= np.eye(states, dtype=bool)
+        sharpness = 10 ** (heat - 0.5) * (1 + layout.pack(stays) * states * 3 * (sticky > 0.5))
+        counts = layout.pack(tables)
+        prior = jnp.where(afresh, sharpness, self.unit_prior * (1 + 0.01 * splits * totals(counts)))
+        weights = gamma(temper * counts + prior, entries)
+        weights *= jnp.exp((touched > 0) * (0.5 + heat) * normal(entries[0]))
+        # Half the splits make two states that seldom lead to each other.
+        apart = (touched == 2) & ~layout.pack(stays) & (sticky < 0.5)
+        return layout.normalised(jnp.where(apart, 0.05 * weights, weights))
+
+    def _split_and_merged(
+        self, counts: Tables, uniform: Float[Array, " 3"], active: Array
+    ) -> tuple[Tables, Tables]:
+        """Merge two states that are alike or little used, and split a busy one into the free place.
+
+        Also gives, for each entry, how many of its states are halves of the split.
+        """
+        states = self.template.states
+        state, same = jnp.arange(states), np.eye(states, dtype=bool)
+        parts = [jnp.moveaxis(t, -2, 0).reshape(states, -1) for t in counts.values() if t.ndim > 1]
+        profile = jnp.maximum(jnp.concatenate(parts, 1), 0)
+        use = profile.sum(1) + 1e-9
+        roots = jnp.sqrt(profile / use[:, None])
+        loss = (1.02 - contract("sx,tx->st", roots, roots)) * jnp.minimum(use, use[:, None])
+        kept, freed = jnp.divmod(_pick(jnp.where(same, 0, 1 / loss).ravel(), uniform[0]), states)
+        split = _pick(jnp.sqrt(use) * (state != freed), uniform[1])
+
+        halves = active & ((state == split) | (state == freed))
+        target = jnp.where(active & (state == freed), kept, state)[:, None]
+        share = jnp.where(active & (target == split), halves / 2, target == state).astype(use.dtype)
+        moved, touched = {}, {}
+        for name, table in counts.items():
+            touched[name] = jnp.zeros(table.shape, table.dtype)
+            for axis in self._state_axes(name):
+                table = contract("...s,st->...t", jnp.moveaxis(table, axis, -1), share)
+                table = jnp.moveaxis(table, -1, axis)
+                touched[name] += halves.reshape(-1, *(1,) * (-axis - 1))
+            moved[name] = table
+        return moved, touched
+
+    def _state_axes(self, name: str) -> tuple[int, ...]:
+        if name.startswith("emission") and self.template.emission_given == "move":
+            return -3, -2
+        return {"initial": (-1,), "transition": (-2, -1)}.get(name, (-2,))
+
+
+def _pick(weights: Array, uniform: Array) -> Array:
+    """An index drawn in proportion to `weights`."""
+    running = jnp.cumsum(weights)
+    return (running[:-1] <= uniform * running[-1]).sum()

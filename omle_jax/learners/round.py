@@ -1,0 +1,255 @@
+"""One round of learning as a pure function: refit, choose a model, and plan in it.
+
+`learn` calls `decide` from the host, and `train` from inside its loop.
+"""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from omle_jax.base.arrays import AnyArray, contract, namespace, replaced, take
+from omle_jax.families.base import Family, Parameters
+from omle_jax.inference.batch import Batch
+from omle_jax.model.mixture import mixed
+from omle_jax.planning.evaluation import Controller
+from omle_jax.planning.point_based import no_vectors, replan, softened, uniform_controller
+from omle_jax.search.em import Fits, expectation_maximisation, new_starts, ranked
+from omle_jax.search.goals import Objective
+
+FINAL_REFITS = 3  # rounds without episodes, before a recommendation
+LAST_HEDGE = 0.02  # in a recommendation, this decides where the best fit sees no difference
+# A population of 16: the best fits, the last search's leaders, neighbours, and random models.
+_KEPT, LEADERS, _NEIGHBOURS, _RANDOM = 4, 3, 6, 3
+POPULATION = _KEPT + LEADERS + _NEIGHBOURS + _RANDOM
+_ITERATIONS = 16
+_SAMPLED_BELIEFS, _PASSES = 20, 2
+
+
+class Rules(NamedTuple):
+    """The constants of a round. docs/benchmarks.md shows what each one is worth.
+
+    Attributes:
+        radius: β's constant, and its weights on ln(episodes), √(emission rows) and the steps.
+        ties: Values this close to the best, as a share of it, count as equal.
+        ladder: What a hedge that stops exploration is multiplied by, until it is dropped.
+        smoothing: The counts spread over each row of the fit that a policy is hedged with.
+        shortest: The least size of a round, as a share of the largest.
+        odds, plenty: When emissions stop being factored; see `Factored`.
+    """
+
+    radius: Any = (1.0, 0.4, 2.5, 1.6)
+    ties: Any = 0.005
+    ladder: Any = 0.3
+    smoothing: Any = 1.0
+    shortest: Any = 1 / 6
+    odds: Any = 20.0
+    plenty: Any = 50.0
+
+
+class Memory(NamedTuple):
+    """What a learner carries from one round to the next, besides the episodes."""
+
+    fits: Fits
+    leaders: Parameters
+    structure: Any
+    key: Any  # its bits
+
+
+class Round(NamedTuple):
+    """What a rule of exploration has to go on.
+
+    Attributes:
+        fits: This round's, best first.
+        starts: New starts for a search: neighbours of the best fit, then random models.
+        leaders: The best models of the last search.
+        episodes: How many have been played.
+        beta: The user's radius for this round, if there is one.
+    """
+
+    family: Family
+    objective: Objective
+    batch: Batch
+    fits: Fits
+    starts: Parameters
+    leaders: Parameters
+    episodes: Array
+    beta: Any
+    key: Array
+
+
+class Choice(NamedTuple):
+    """The model to plan in.
+
+    Attributes:
+        leaders: Models to start the next round's fit and search from.
+        metrics: For the history, beside the plan's value.
+        value: The best value that was found in the model.
+        hedge: The weight of the smoothed fit in the plan.
+        epsilon: The share of uniform actions.
+    """
+
+    parameters: Parameters
+    leaders: Parameters
+    metrics: dict[str, Any]
+    value: Any = -np.inf
+    hedge: Any = 0.0
+    epsilon: Any = 0.0
+
+
+class Decision(NamedTuple):
+    """What to play, with the model that it was planned in.
+
+    Attributes:
+        smoothed: The best fit, with some counts spread over each row.
+        value_gap: How much less the policy earns in the smoothed fit, in mapped units.
+    """
+
+    policy: Controller
+    parameters: Parameters
+    smoothed: Parameters
+    value_gap: AnyArray
+    metrics: dict[str, Any]
+
+
+class Explorer(eqx.Module):
+    """A rule of exploration. They differ only in `choose`."""
+
+    rules: ClassVar[Rules] = Rules()
+    # The names of the metrics. The first is the plan's value, and `choose` gives any after two.
+    metrics: ClassVar[tuple[str, ...]] = "planned_value", "log_likelihood"
+
+    @abc.abstractmethod
+    def choose(self, now: Round) -> Choice:
+        """The model to plan in. It is traced."""
+
+
+def first_memory(family: Family, key_bits: Any) -> Memory:
+    """Before any episode."""
+    xp = namespace(family)
+    starts = xp.stack([family.origin] * POPULATION)
+    worst = np.full(POPULATION, -np.inf, starts.dtype)
+    counts = np.zeros((POPULATION, *family.layout.free.shape), starts.dtype)
+    return Memory(Fits(starts, worst, worst, counts), starts[:LEADERS], family.structure, key_bits)
+
+
+def blank_decision(explorer: Explorer, family: Family, objective: Objective) -> Decision:
+    """Uniform play, in the shapes that `decide` gives, with no model behind it."""
+    both = objective.dynamics(mixed([family.seen(family.origin)] * 2, [0.5, 0.5]))
+    nothing = jnp.full((), jnp.nan, family.origin.dtype)
+    policy = uniform_controller(both, _SAMPLED_BELIEFS)
+    metrics = dict.fromkeys(explorer.metrics, nothing)
+    return Decision(policy, family.origin, family.origin, nothing, metrics)
+
+
+def decide(
+    explorer: Explorer,
+    family: Family,
+    objective: Objective,
+    memory: Memory,
+    batch: Batch,
+    episodes: AnyArray,
+    beta: Any,
+    exploring: AnyArray,
+) -> tuple[Decision, Memory]:
+    """The next policy. Unless `exploring`, it is the best fit's, which is the recommendation."""
+    rules, keys = explorer.rules, jax.random.split(_key(memory.key), 4)
+    family = replaced(family, structure=memory.structure)
+    family = family.restructured(memory.fits.counts[0], rules.odds, rules.plenty)
+
+    afresh = np.tile(np.arange(_NEIGHBOURS + _RANDOM) >= _NEIGHBOURS, 2)
+    drawn = new_starts(family, take(memory.fits, np.zeros(len(afresh), int)), afresh, keys[0])
+    for_fit, for_search = jnp.split(drawn, 2)
+    kept = jnp.concatenate([memory.fits.parameters[1:_KEPT], memory.leaders])
+    starts = [memory.fits.parameters[:1], jax.vmap(family.soften, (0, None))(kept, 0.02), for_fit]
+    fits = ranked(expectation_maximisation(family, jnp.concatenate(starts), batch, _ITERATIONS))
+
+    choice = explorer.choose(
+        Round(family, objective, batch, fits, for_search, memory.leaders, episodes, beta, keys[1])
+    )
+    best = take(fits, 0)
+    chosen = jnp.where(exploring, choice.parameters, best.parameters)
+    smoothed = family.update(best.parameters, best.counts + rules.smoothing * family.unit_prior)
+    hedge, promised = jnp.where(exploring, choice.hedge, LAST_HEDGE), choice.value
+    policy, value, fitted_value = _hedged_plan(
+        family, objective, jnp.stack([chosen, smoothed]), hedge,
+        jnp.where(exploring, promised, -jnp.inf), rules, keys[2],
+    )  # fmt: skip
+    planned = objective.in_user_units(jnp.maximum(value, promised))
+    decision = Decision(
+        softened(policy, (exploring * choice.epsilon).astype(value.dtype)),
+        chosen,
+        smoothed,
+        value - fitted_value,
+        {explorer.metrics[0]: planned, "log_likelihood": best.log_likelihood, **choice.metrics},
+    )
+    return decision, Memory(fits, choice.leaders, family.structure, jax.random.key_data(keys[3]))
+
+
+def _hedged_plan(
+    family: Family,
+    objective: Objective,
+    models: Parameters,
+    hedge: Array,
+    promised: Array,
+    rules: Rules,
+    key: Array,
+) -> tuple[Controller, Array, Array]:
+    """A plan for the first of two models, with `hedge` on the second, and its value in each.
+
+    A hedged policy backs off within an episode that refutes the first model. One that gives up more
+    of the `promised` value than it puts to the test might never refute it, so the hedge then falls.
+    """
+    process = objective.dynamics(mixed([family.seen(model) for model in models], [0.5, 0.5]))
+    opening = 2 * process.opening.reshape(len(process.opening), 2, -1)
+    first_rewards = jax.vmap(lambda m: objective.dynamics(family.seen(m)).opening_reward)(models)
+    shape = _PASSES + 3, process.horizon, 3, _SAMPLED_BELIEFS
+    noise = jax.random.uniform(key, shape, models.dtype)
+
+    def again(state: tuple) -> tuple:
+        done, vectors = state[:2]
+        falls = jnp.maximum(done + 1 - _PASSES, 0)
+        weight = (hedge * rules.ladder**falls * (falls < 3)).astype(models.dtype)
+        start = opening * jnp.stack([1 - weight, weight])[:, None]
+        weighted = replaced(process, opening=start.reshape(process.opening.shape))
+        policy, _, vectors = replan(weighted, vectors, noise[done])
+        first = vectors.values[0, policy.opening[0]].reshape(opening.shape)
+        return done + 1, vectors, policy, first_rewards + contract("fms,fms->m", opening, first)
+
+    def unsettled(state: tuple) -> Array:
+        done, (value, fitted_value) = state[0], state[3]
+        timid = promised - value > value - fitted_value + rules.ties * jnp.abs(value)
+        return (done < _PASSES) | (timid & (done < len(noise)))
+
+    blank = no_vectors(process, _SAMPLED_BELIEFS), uniform_controller(process, _SAMPLED_BELIEFS)
+    _, _, policy, values = jax.lax.while_loop(unsettled, again, (0, *blank, first_rewards))
+    return policy, values[0], values[1]
+
+
+def largest_round(growth: float, played: Any) -> Any:
+    """`growth` episodes for each one so far, and at least 1."""
+    xp = namespace(played)
+    return xp.maximum(xp.asarray(growth * played + 1e-4).astype(xp.int32), 1)
+
+
+def round_size(
+    rules: Rules, most: Any, value_gap: Any, returns: Float[AnyArray, " N"], played: Any
+) -> Any:
+    """`most` episodes, or fewer if they would show that the optimism is misplaced.
+
+    The first `played` of `returns` are those so far, in mapped units.
+    """
+    xp = namespace(most, value_gap, returns, played)
+    age = played - xp.arange(len(returns))
+    recent = (age > 0) & (age <= xp.maximum(10, 2 * most))
+    spread = returns.std(where=recent) + 0.05 * xp.abs(returns).mean(where=recent)
+    enough = xp.where(value_gap > 1e-6, (spread / xp.maximum(value_gap, 1e-6)) ** 2, most)
+    return xp.clip(enough, xp.maximum(rules.shortest * most, 1), most).astype(xp.int32)
+
+
+def _key(bits: Any) -> Array:
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
