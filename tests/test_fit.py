@@ -7,7 +7,7 @@ from families import Coin, UnknownAccuracy
 from oracles import random_model
 
 import omle_jax as om
-from omle_jax.offline import fitting
+from omle_jax.offline import restarts
 
 KEY = jax.random.key(0)
 TRUTH = om.POMDP(
@@ -143,8 +143,8 @@ def test_step_dependent_tables_with_rewards_and_endings():
 
 
 def test_starts_compete_on_a_sample_of_a_large_log(fitted, monkeypatch):
-    monkeypatch.setattr(fitting, "_MOST_WORK", 1)
-    monkeypatch.setattr(fitting, "_LEAST_SAMPLE", 100)
+    monkeypatch.setattr(restarts, "_MOST_WORK", 1)
+    monkeypatch.setattr(restarts, "_LEAST_SAMPLE", 100)
     assert om.fit(DATA, states=2, key=KEY).log_likelihood == pytest.approx(
         fitted.log_likelihood, abs=0.05
     )
@@ -161,7 +161,6 @@ def test_the_number_of_states_is_chosen():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "pass states="),
         ({"states": 0}, "states must be a whole number"),
         ({"states": 2, "family": Coin()}, "one or the other"),
         ({"states": 2, "emission_given": "both"}, "emission_given must be"),

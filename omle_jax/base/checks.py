@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+from statistics import NormalDist
 from typing import Any
 
 import jax
@@ -43,6 +44,13 @@ def check_horizon(horizon: Any) -> int:
 def check_discount(discount: Any) -> Any:
     """Return a discount from 0 to 1; a traced one passes unchecked."""
     return discount if is_traced(discount) else check_number("discount", discount, most=1.0)
+
+
+def normal_quantile(level: Any) -> float:
+    """The z for which ±z holds the share `level` of a normal distribution."""
+    if not 0 < check_number("level", level, most=1) < 1:
+        raise ValueError(f"level must lie strictly between 0 and 1, not {level!r}")
+    return NormalDist().inv_cdf((1 + level) / 2)
 
 
 def check_key(key: Any) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -216,20 +216,25 @@ def _flat(tables: Mapping[str, Any]) -> Rows:
     return rows
 
 
+def by_table(argument: str, given: Any, tables: Rows) -> Iterator[tuple[str, Any]]:
+    """A user's values by table, or by table and channel, under the names of `rows_of`."""
+    if not isinstance(given, Mapping):
+        raise ValueError(f'{argument} must be a mapping by table name, such as "emission"')
+    for key, value in _flat(given).items():
+        names = [name for name in tables if key in (name, name.partition("/")[0])]
+        if not names:
+            raise ValueError(f"{argument} names {key!r}, but the tables are {list(tables)}")
+        yield from ((name, value) for name in names)
+
+
 def _masks(argument: str, masks: Mapping[str, Any] | None, tables: Rows) -> Rows:
     result = {name: np.zeros(table.shape, bool) for name, table in tables.items()}
-    if masks is not None and not isinstance(masks, Mapping):
-        raise ValueError(f'{argument} must map table names to masks, as in {{"emission": True}}')
-    for given, mask in _flat(masks or {}).items():
-        names = [name for name in tables if given in (name, name.partition("/")[0])]
-        if not names:
-            raise ValueError(f"{argument} names {given!r}, but the tables are {list(tables)}")
-        for name in names:
-            try:
-                result[name] |= np.asarray(mask)
-            except (TypeError, ValueError):
-                raise ValueError(
-                    f"{argument}[{name!r}] must be True or a boolean mask that broadcasts to "
-                    f"{list(tables[name].shape)}"
-                ) from None
+    for name, mask in by_table(argument, {} if masks is None else masks, tables):
+        try:
+            result[name] |= np.asarray(mask)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"{argument}[{name!r}] must be True or a boolean mask that broadcasts to "
+                f"{list(tables[name].shape)}"
+            ) from None
     return result

@@ -1,91 +1,125 @@
 """The confidence set of a fixed log, searched until the answer stops moving."""
 
 import dataclasses
+import math
 from typing import Any
 
+import jax
 import numpy as np
 
-from omle_jax.base.arrays import replaced, take
-from omle_jax.base.checks import check_horizon
+from omle_jax.base.arrays import float_type, replaced, take
+from omle_jax.base.checks import check_concrete, check_horizon
 from omle_jax.base.keys import generator
-from omle_jax.families.space import constrained, space_for, valued
+from omle_jax.families.base import Parameters
+from omle_jax.families.model_class import constrained, public_model
 from omle_jax.model.episodes import Episodes, check_episodes
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces
-from omle_jax.model.symbols import step_reward
-from omle_jax.offline.fitting import best_fits
-from omle_jax.offline.tournament import Rules
-from omle_jax.search import population
-from omle_jax.search.confidence import Found, search
-from omle_jax.search.goals import Goal
+from omle_jax.offline.log import checked_log
+from omle_jax.offline.restarts import (
+    Settings,
+    best_first,
+    best_fits,
+    climbed,
+    device_key,
+    distinct,
+    varied,
+)
+from omle_jax.search.ascent import Optimum, constrained_argmax
+from omle_jax.search.goals import Goal, Objective
 
-_STEPS = 8  # between replans
+_STAGES, _STEPS = 10, 8  # replans in a search, and steps between them
 _LEAST_SEARCHES, _MOST_SEARCHES = 3, 12
 _SETTLED = 0.005  # of the distance that the value has moved from the fit's
+_LEADERS, _RANDOM = 4, 3  # of a search's starts
 
 
-class LoggedSet:
+class ConfidenceSet:
     """The α-revealing models of a log, ranked by likelihood.
 
+    Args:
+        caller: The public function, for messages.
+        task: `plan`'s horizon, discount, reward and cost.
+        others: Further labels that the models must know: a policy's.
+
     Attributes:
-        space: The models, with their task.
+        family: The models.
+        objective: The task in which they are valued.
         fits: The likeliest found so far. A search that meets a likelier one updates them.
     """
 
     def __init__(
         self,
+        caller: str,
         data: Episodes,
         key: Any,
+        task: tuple[Any, Any, Any, Any],
         *,
-        alpha: float,
-        window: int,
-        horizon: int | None,
-        discount: float | None,
-        reward: Any,
+        alpha: float = 0.0,
+        window: int = 1,
         others: Spaces | None = None,
         **model_class: Any,
     ) -> None:
+        instead = "log_likelihood and evaluate can be"
+        check_concrete(caller, instead, data, key, task, model_class)
         check_episodes(data)
-        data = _widened(data, others, reward)
-        space = space_for(data, 0 if horizon is None else check_horizon(horizon), **model_class)
-        if horizon is None and space.template.horizon is None:
+        horizon, discount, reward, cost = task
+        log = checked_log(_widened(data, others, reward))
+        length = 0 if horizon in (None, math.inf) else check_horizon(horizon)
+        self.family = constrained(log.family(length, **model_class), alpha, window)
+        if horizon is None and self.family.template.horizon is None:
             horizon = int(data.steps.max())
-        self.space = constrained(valued(space, horizon, discount, reward), alpha, window)
-        step_reward(self.space.model(space.origin))  # refuses a task with no rewards
-        self._rng = generator(key)
-        given = model_class["family"] is not None
-        outcome, self._batch = best_fits(self.space, data, Rules(), self._rng, given=given)
-        self.fits = outcome.fits
+        self.objective = Objective(self.family, horizon, discount, reward, cost)
+        self._rng, self._batch = generator(key), log.batch(self.family)
+        given = [self.family.origin] * (model_class["family"] is not None)
+        self.fits = best_fits(self.family, log, Settings(), self._rng, given).fits
 
-    @property
-    def fitted(self) -> POMDP:
-        """The likeliest model, emitting whole symbols."""
-        return self.space.seen(take(self.fits.parameters, 0))
+    def model(self, parameters: Parameters) -> POMDP:
+        """A member in the task, as the user knows it."""
+        return self.objective.task(public_model(self.family, parameters))
 
-    def extreme(self, goal: Goal, beta: float, fitted_value: float) -> Found:
-        """The goal's largest value within `beta` of the best log-likelihood."""
-        found: Found | None = None
-        for done in range(1, _MOST_SEARCHES + 1):
-            last, leaders = found, found.leaders if found else []
-            found = search(
-                self.space, self._batch, self.fits, goal, beta, leaders, self._rng, steps=_STEPS
-            )
+    def seen(self, parameters: Parameters | None = None) -> POMDP:
+        """A member in the task, emitting whole symbols. Left out, the likeliest."""
+        chosen = self.fits.parameters[0] if parameters is None else parameters
+        return self.objective.task(self.family.seen(chosen))
+
+    def extreme(self, goal: Goal, beta: float, fitted_value: float) -> Optimum:
+        """The goal's largest value within `beta` of the best log-likelihood.
+
+        Values, with `fitted_value` that of the best fit, are in the objective's mapped units.
+        """
+        found = self._search(goal, beta, None)
+        for done in range(2, _MOST_SEARCHES + 1):
             if found.reference > self.fits.log_likelihood[0] + 0.02 * beta:
-                points = [
-                    found.likeliest,
-                    *(take(self.fits.parameters, i) for i in range(population.SIZE - 1)),
-                ]
-                self.fits = population.climb(self.space, points, self._batch, 200)
-            elif last is not None:
-                rise, distance = found.value - last.value, abs(found.value - fitted_value)
-                if rise < 0 and found.reference - last.score <= beta:
-                    found = last._replace(
-                        reference=found.reference, leaders=[last.parameters, *found.leaders]
-                    )
-                if done >= _LEAST_SEARCHES and not rise > _SETTLED * distance:
-                    break
-        assert found is not None
+                starts = np.concatenate([found.likeliest[None], self.fits.parameters[:-1]])
+                self.fits = best_first(climbed(self.family, starts, self._batch, 200))
+                found = self._search(goal, beta, found)
+                continue
+            last, found = found, self._search(goal, beta, found)
+            rise = float(found.value) - float(last.value)
+            if rise < 0 and found.reference - last.score <= beta:
+                leaders = np.concatenate([last.parameters[None], found.leaders[:-1]])
+                found = last._replace(reference=found.reference, leaders=leaders)
+            if done >= _LEAST_SEARCHES and not rise > _SETTLED * abs(found.value - fitted_value):
+                break
         return found
+
+    def _search(self, goal: Goal, beta: float, last: Optimum | None) -> Optimum:
+        """From the best fits, the `last` leaders, neighbours of the best fit and random models."""
+        family, count = self.family, Settings.restarts
+        afresh = np.arange(count) >= count - _RANDOM
+        starts = varied(family, take(self.fits, np.zeros(count, int)), afresh, self._rng)
+        kept = [self.fits.parameters[0], *(family.soften(p, 0.05) for p in distinct(self.fits)[:2])]
+        if last is not None:
+            kept += [last.leaders[0], *(family.soften(p, 0.02) for p in last.leaders[:_LEADERS])]
+        starts[: len(kept)] = kept
+        radius, key = np.asarray(beta, float_type()), device_key(self._rng)
+        return jax.device_get(
+            constrained_argmax(
+                family, goal, self._batch, take(self.fits, 0), starts, radius, key,
+                stages=_STAGES, steps=_STEPS,
+            )
+        )  # fmt: skip
 
 
 def _widened(data: Episodes, others: Spaces | None, reward: Any) -> Episodes:
@@ -97,7 +131,10 @@ def _widened(data: Episodes, others: Spaces | None, reward: Any) -> Episodes:
         data = replaced(data, spaces=spaces)
     if others is None:
         return data
-    others = Spaces(
-        others.observations, others.actions, spaces.rewards and (others.rewards or spaces.rewards)
+    others = dataclasses.replace(
+        others if (others.channels is None) == (spaces.channels is None) else spaces,
+        actions=others.actions,
+        rewards=spaces.rewards and (others.rewards or spaces.rewards),
+        ends=False,
     )
     return data + replaced(data[:0], spaces=others)

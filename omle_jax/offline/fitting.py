@@ -1,30 +1,23 @@
 """The maximum-likelihood model of a log, and a report on how it was found."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
 from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from omle_jax.base.arrays import float_type, take
-from omle_jax.base.checks import as_table
+from omle_jax.base.arrays import take
 from omle_jax.base.display import Summarised
-from omle_jax.families import starts
-from omle_jax.families.space import ModelSpace, check_size
-from omle_jax.inference import sharding
-from omle_jax.inference.batch import Batch, make_batch
-from omle_jax.model.episodes import Episodes
-from omle_jax.model.family import Rows
-from omle_jax.model.pomdp import EMISSION_AXES, POMDP
-from omle_jax.offline.tournament import Outcome, Rules, first_starts, tournament
-from omle_jax.search import population
-from omle_jax.search.evidence import distinct_episodes
+from omle_jax.families.base import Family
+from omle_jax.families.model_class import public_model
+from omle_jax.families.tabular import Tabular
+from omle_jax.inference.residuals import too_few_states
+from omle_jax.model.entries import row_axes
+from omle_jax.model.pomdp import POMDP
+from omle_jax.model.symbols import emitting
+from omle_jax.offline.log import Log
+from omle_jax.offline.restarts import Outcome
 
-# Past this many multiplications an iteration, the starts compete on a sample of the episodes.
-_MOST_WORK = 1e8
-_LEAST_SAMPLE = 300
 _NO_DATA = 1e-3  # expected visits
 
 
@@ -36,10 +29,12 @@ class Fit(Summarised):
         model: The best model found.
         log_likelihood: Its summed (and weighted) log-likelihood, in nats, without any prior.
         converged: Whether its score had stopped rising.
-        status: Why the fit stopped and, if it did not converge, what to try.
+        status: Why the fit stopped, and what to try if it did not converge or has too few states.
         rows_without_data: The rows that no episode informs. They sum to 1, and mean nothing.
         progress: `[checks, starts]`, each start's log-likelihood; NaN where it was not running.
         progress_iterations: `[checks]`, the iterations done at each check.
+        free_parameters: The number of free parameters. Known and forbidden entries are not.
+        bic: -2 log-likelihood + free parameters × ln(observed steps). Lower is better.
     """
 
     model: POMDP
@@ -49,6 +44,8 @@ class Fit(Summarised):
     rows_without_data: list[str]
     progress: np.ndarray
     progress_iterations: np.ndarray
+    free_parameters: int
+    bic: float
 
     @property
     def restart_log_likelihoods(self) -> np.ndarray:
@@ -61,6 +58,7 @@ class Fit(Summarised):
             "states": self.model.states,
             "emission given": self.model.emission_given,
             "log-likelihood": self.log_likelihood,
+            "BIC": self.bic,
             "starts": f"{len(ends)}, with {(ends >= ends[0] - 1).sum()} within 1 of the best",
             "median start": float(np.median(ends)),
             "rows without data": len(self.rows_without_data) or None,
@@ -68,119 +66,58 @@ class Fit(Summarised):
         }
 
 
-def best_fits(
-    space: ModelSpace,
-    data: Episodes,
-    rules: Rules,
-    rng: starts.Rng,
-    *,
-    given: bool,
-    weights: np.ndarray | None = None,
-    mesh: Mesh | None = None,
-) -> tuple[Outcome, Batch]:
-    """Search a space for its likeliest models. With `given`, its origin is the first start."""
-    check_size(space, rules.restarts)
-    episodes = coded, summed = distinct_episodes(space, data, weights)
-    batch = make_batch(coded, summed, mesh=mesh)
-    count, length = sharding.largest(mesh, *coded.actions.shape)
-    work = (length + 1) * space.template.states**2 * rules.restarts
-    sample = max(int(_MOST_WORK / work), _LEAST_SAMPLE)
-    points = first_starts(space, episodes, batch, rules.restarts, given, rng)
-    if 2 * sample > count or rules.restarts == 1:
-        return tournament(space, points, episodes, batch, rules, rng), batch
-
-    chosen = rng.spawn(1)[0].permutation(len(summed))[:sample]
-    part = take(coded, chosen), summed[chosen] * (summed.sum() / summed[chosen].sum())
-    heats = dataclasses.replace(
-        rules, iterations=max(rules.iterations // 2, 1), tolerance=10 * rules.tolerance
-    )
-    early = tournament(space, points, part, make_batch(*part, mesh=mesh), heats, rng)
-    finalists = [
-        take(early.fits.parameters, i) for i in (population.distinct(early.fits, 4) * 4)[:4]
-    ]
-    finalists = [starts.softened(space, point, 1e-3) for point in finalists]
-    final = dataclasses.replace(rules, iterations=max(rules.iterations - early.checks[-1], 1))
-    return tournament(space, finalists, None, batch, final, rng), batch
-
-
-def reported(space: ModelSpace, outcome: Outcome, batch: Batch) -> Fit:
+def reported(family: Family, log: Log, outcome: Outcome) -> Fit:
     """The user's view of a search."""
-    best = take(outcome.fits, 0)
-    if space.tabular and best.counts is None:
-        best = take(population.climb(space, [best.parameters], batch, 1), 0)
-    progress = np.full((len(outcome.scores), 1 + max(outcome.scores[-1])), np.nan)
-    for row, scores in zip(progress, outcome.scores, strict=True):
+    best, history = take(outcome.fits, 0), outcome.history
+    parameters, free, unvisited = best.parameters, family.origin.size, []
+    if isinstance(family, Tabular):
+        layout = family.layout
+        choices = np.where(layout.fixed.sum(1) < 1 - 1e-6, layout.free.sum(1), 0)
+        free = int(np.maximum(choices - 1, 0).sum())
+        visits = np.where(layout.free, best.counts, 0).sum(1, keepdims=True)
+        empty = (visits < _NO_DATA * min(log.weights.mean(), 1)) & (choices[:, None] > 1)
+        unvisited = _row_names(family, empty)
+        # Whichever start won, such a row is the prior's or else the given model's.
+        has_prior = (layout.free * family.prior).any(1, keepdims=True)
+        parameters = np.where(empty & ~has_prior, family.origin, parameters)
+    progress = np.full((len(history), 1 + max(history[max(history)])), np.nan)
+    for row, scores in zip(progress, history.values(), strict=True):
         row[list(scores)] = list(scores.values())
-    done = outcome.checks[-1]
     status = (
-        f"converged after {done} iterations"
+        f"converged after {max(history)} iterations"
         if outcome.converged
-        else f"stopped at the limit of {done} iterations while still improving; raise iterations"
+        else f"stopped at the limit of {max(history)} iterations while still improving; raise "
+        "iterations"
     )
-    return Fit(
-        space.public(best.parameters),
-        float(best.log_likelihood),
-        outcome.converged,
-        status,
-        _rows_without_data(space, best.counts),
-        progress,
-        np.array(outcome.checks),
-    )
+    score = float(best.log_likelihood)
+    bic = free * math.log(max(log.observed(), 1)) - 2 * score
+    model, checks = public_model(family, parameters), np.array(list(history))
+    return Fit(model, score, outcome.converged, status, unvisited, progress, checks, free, bic)
 
 
-def checked_prior(prior: Any, space: ModelSpace) -> Rows | None:
-    """A user's pseudo-counts, as one table for each of the model's."""
-    if prior is None:
-        return None
-    if not space.tabular:
-        raise ValueError("prior needs a tabular model: states=, start= or a SoftmaxFamily")
-    named = prior if isinstance(prior, Mapping) else dict.fromkeys(space.origin, prior)
-    result = {name: np.zeros(table.shape, float_type()) for name, table in space.origin.items()}
-    for name, counts in named.items():
-        if name not in result:
-            raise ValueError(f"prior names {name!r}, but the tables are {list(result)}")
-        counts, shape = as_table(f"prior[{name!r}]", counts), result[name].shape
-        fits = all(a in (1, b) for a, b in zip(counts.shape[::-1], shape[::-1], strict=False))
-        if not fits or counts.ndim > len(shape) or (counts < 0).any():
-            raise ValueError(
-                f"prior[{name!r}] must be counts of at least 0 that broadcast to {list(shape)}"
-            )
-        result[name] += counts
-    return result
+def misses_patterns(fit: Fit, log: Log) -> bool:
+    """Whether the episodes clearly want more states than the fit has."""
+    counted = log.weights[log.weights > 0]
+    # Unequal weights fit another distribution than the episodes', whose errors then prove nothing.
+    if not fit.converged or np.ptp(counted) > 0:
+        return False
+    data = log.data if len(counted) == len(log.data) else log.data[log.weights > 0]
+    return too_few_states(emitting(fit.model, data.spaces.rewards), data)
 
 
-def checked_weights(weights: Any, count: int) -> np.ndarray | None:
-    """A user's episode weights."""
-    if weights is None:
-        return None
-    table = as_table("weights", weights)
-    if table.shape != (count,):
-        raise ValueError(f"weights has shape {list(table.shape)}, but there are {count} episodes")
-    if (table < 0).any():
-        raise ValueError(f"weights[{int(table.argmin())}] is negative")
-    if not table.any():
-        raise ValueError("every weight is 0, so there are no episodes")
-    return table
+def noted(fit: Fit, note: str) -> Fit:
+    """The fit with more said in its status."""
+    return dataclasses.replace(fit, status=f"{fit.status}; {note}")
 
 
-def _rows_without_data(space: ModelSpace, counts: Rows | None) -> list[str]:
-    if counts is None or space.free is None:
-        return []
-    model, found = space.template, []
-    axes = {
-        "transition": "AS",
-        "emission": EMISSION_AXES[model.emission_given][:-1],
-        "first_emission": "S",
-    }
-    for name in filter(counts.__contains__, axes):
-        empty = (counts[name].sum(-1) < _NO_DATA) & (jax.device_get(space.free[name]).sum(-1) > 1)
-        kinds = axes[name].rjust(empty.ndim, "T")
-        for index in np.argwhere(empty).tolist():
-            words = [
-                f"step {i}" if kind == "T"
-                else f"action {model.spaces.actions[i]!r}" if kind == "A"
-                else f"state {model.state_labels[i]!r}"
-                for kind, i in zip(kinds, index, strict=True)
-            ]  # fmt: skip
-            found.append(f"{name}[{', '.join(words)}]")
-    return found
+def _row_names(family: Family, chosen: np.ndarray) -> list[str]:
+    """Rows of the layout as in "transition[action 'stay', state 2]"."""
+    names = []
+    tables = family.layout.unpack(np.broadcast_to(chosen, family.layout.free.shape))
+    for name, table in tables.items():
+        axes = row_axes(family.template, name)
+        for index in np.argwhere(table[..., 0]).tolist() if axes else ():
+            parts = zip(axes.items(), index, strict=True)
+            words = (f"{axis.removeprefix('next_')} {labels[i]!r}" for (axis, labels), i in parts)
+            names.append(f"{name}[{', '.join(words)}]")
+    return names

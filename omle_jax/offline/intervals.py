@@ -1,21 +1,20 @@
 """How good a policy may be, judged from a fixed log, and the policy whose worst case is best."""
 
 import dataclasses
-from statistics import NormalDist
 from typing import Any
 
 import jax
 import numpy as np
 
 from omle_jax.base.arrays import float_type
-from omle_jax.base.checks import check_number
+from omle_jax.base.checks import check_concrete, normal_quantile
 from omle_jax.base.display import Summarised
-from omle_jax.families.space import Parameters
+from omle_jax.families.base import Parameters
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.mixture import mixed
-from omle_jax.model.policy import Policy, check_policy
+from omle_jax.model.policy import Horizon, Policy, check_policy
 from omle_jax.model.pomdp import POMDP, EmissionGiven, Reward
-from omle_jax.offline.confidence_set import LoggedSet
+from omle_jax.offline.confidence_set import ConfidenceSet
 from omle_jax.planning.evaluation import host_value, padded_controller
 from omle_jax.planning.solver import sized_plan
 from omle_jax.search.goals import FixedPolicy
@@ -71,9 +70,10 @@ def value_interval(
     stationary: bool = True,
     emission_given: EmissionGiven | None = None,
     family: Any = None,
-    horizon: int | None = None,
+    horizon: Horizon | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
+    cost: Reward | None = None,
 ) -> Interval:
     """A profile-likelihood interval for the expected return of `policy`, from a log.
 
@@ -81,23 +81,24 @@ def value_interval(
     fit. Coverage is approximate, and assumes that the model class is right, that the logged actions
     depended only on what was logged, and that the policy was not chosen on these episodes. The
     model class is given as for `fit`, and the task as for `plan`; `horizon` defaults to the
-    policy's.
+    policy's, which may be `math.inf`.
     """
-    beta = _radius(level)
+    check_concrete("value_interval", "evaluate can be", policy, level)
+    beta = normal_quantile(level) ** 2 / 2
     check_policy(policy, horizon or 1)
-    logged = LoggedSet(
-        data, key, alpha=0, window=1, horizon=policy.horizon if horizon is None else horizon,
-        discount=discount, reward=reward, others=policy.spaces,
+    task = policy.horizon if horizon is None else horizon, discount, reward, cost
+    allowed = ConfidenceSet(
+        "value_interval", data, key, task, others=policy.spaces,
         states=states, stationary=stationary, emission_given=emission_given, family=family,
     )  # fmt: skip
     reference = -np.inf
     # Both ends must be measured from one best fit, so a better one starts them again.
     for _ in range(3):
-        if logged.fits.log_likelihood[0] <= reference + 0.1 * beta:
+        if allowed.fits.log_likelihood[0] <= reference + 0.1 * beta:
             break
-        reference = logged.fits.log_likelihood[0]
-        low, high = (_extreme(logged, policy, beta, sign)[0] for sign in (-1, 1))
-    estimate = host_value(logged.fitted, policy)
+        reference = allowed.fits.log_likelihood[0]
+        low, high = (_extreme(allowed, policy, beta, sign)[0] for sign in (-1, 1))
+    estimate = host_value(allowed.seen(), policy)
     return Interval(min(low, estimate), max(high, estimate), estimate, level)
 
 
@@ -110,9 +111,10 @@ def cautious(
     stationary: bool = True,
     emission_given: EmissionGiven | None = None,
     family: Any = None,
-    horizon: int | None = None,
+    horizon: Horizon | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
+    cost: Reward | None = None,
 ) -> Cautious:
     """A policy for a fixed log that avoids what the log says little about.
 
@@ -120,33 +122,35 @@ def cautious(
     largest. The first candidate is the best fit's plan; each next one is planned against the
     models that were worst for those before it. The policy is chosen on these episodes, so `value`
     is not a confidence bound at `level`. The arguments are `value_interval`'s; `horizon` defaults
-    to the longest episode's.
+    to the longest episode's, and may be `math.inf`.
     """
-    beta = _radius(level)
-    logged = LoggedSet(
-        data, key, alpha=0, window=1, horizon=horizon, discount=discount, reward=reward,
+    beta = normal_quantile(level) ** 2 / 2
+    allowed = ConfidenceSet(
+        "cautious", data, key, (horizon, discount, reward, cost),
         states=states, stationary=stationary, emission_given=emission_given, family=family,
     )  # fmt: skip
-    policy, worst_cases, candidates = sized_plan(logged.fitted).policy, [], []
+    policy, worst_cases, candidates = sized_plan(allowed.seen()).policy, [], []
     for _ in range(_CANDIDATES):
-        value, parameters = _extreme(logged, policy, beta, -1)
-        candidates.append(Cautious(policy, value, logged.space.public(parameters)))
-        worst_cases.append(logged.space.seen(parameters))
+        value, parameters = _extreme(allowed, policy, beta, -1)
+        candidates.append(Cautious(policy, value, allowed.model(parameters)))
+        worst_cases.append(allowed.seen(parameters))
         planned = sized_plan(mixed(worst_cases, [1 / len(worst_cases)] * len(worst_cases)))
         # No policy's worst case beats the best mean over these models.
-        if planned.value <= max(c.value for c in candidates) + 1e-3 * abs(planned.value):
+        if planned.value <= max(c.value for c in candidates) + 1e-3 * allowed.objective.scale:
             break
         policy = planned.policy
     return max(candidates, key=lambda candidate: candidate.value)
 
 
-def _radius(level: float) -> float:
-    if not 0 < check_number("level", level, most=1) < 1:
-        raise ValueError(f"level must lie strictly between 0 and 1, not {level!r}")
-    return NormalDist().inv_cdf((1 + level) / 2) ** 2 / 2
-
-
-def _extreme(logged: LoggedSet, policy: Policy, beta: float, sign: int) -> tuple[float, Parameters]:
-    goal = FixedPolicy(padded_controller(policy, logged.fitted, 16), np.asarray(sign, float_type()))
-    found = logged.extreme(goal, beta, sign * host_value(logged.fitted, policy))
-    return host_value(logged.space.seen(found.parameters), policy), found.parameters
+def _extreme(
+    allowed: ConfidenceSet, policy: Policy, beta: float, sign: int
+) -> tuple[float, Parameters]:
+    """The policy's largest or, by `sign`, smallest value, and the model that gives it."""
+    fitted, objective = allowed.seen(), allowed.objective
+    goal = FixedPolicy(
+        objective, padded_controller(policy, fitted, 16), np.asarray(sign, float_type())
+    )
+    found = allowed.extreme(
+        goal, beta, sign * objective.in_mapped_units(host_value(fitted, policy))
+    )
+    return host_value(allowed.seen(found.parameters), policy), found.parameters

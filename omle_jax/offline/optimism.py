@@ -1,6 +1,7 @@
 """The best model that a log still allows, and its policy."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from omle_jax.base.display import Summarised
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP, EmissionGiven, Reward
-from omle_jax.offline.confidence_set import LoggedSet
+from omle_jax.offline.confidence_set import ConfidenceSet
 from omle_jax.planning.solver import sized_plan
 from omle_jax.search.goals import BestPolicy
 
@@ -52,21 +53,26 @@ def optimistic(
     horizon: int | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
+    cost: Reward | None = None,
 ) -> Optimistic:
-    """One round of OMLE's search: the model and policy of highest value in the confidence set.
+    """The model of highest value found in a log's confidence set, and its plan.
 
     The set holds the `alpha`-revealing models whose log-likelihood is within `beta` nats of the
-    best such model's. The search is local, from many starts, so its value is a lower bound on the
-    true maximum. The model class is given as for `fit`, and the task as for `plan`; `horizon`
-    defaults to the longest episode's.
+    best such model's. The log is fitted from scratch, and the search is repeated until the value
+    stops rising. It is local, so its value is a lower bound on the true maximum. This is eq. 3 of
+    Liu et al. alone: a round of `OMLE` searches once, from its last round's models, and hedges its
+    plan. The model class is given as for `fit`, and the task as for `plan`; `horizon` must be
+    finite, and defaults to the longest episode's.
     """
     beta = check_number("beta", beta)
-    logged = LoggedSet(
-        data, key, alpha=alpha, window=window, horizon=horizon, discount=discount, reward=reward,
+    if horizon == math.inf:
+        raise ValueError("optimistic needs a finite horizon; pass horizon=, the number of actions")
+    allowed = ConfidenceSet(
+        "optimistic", data, key, (horizon, discount, reward, cost), alpha=alpha, window=window,
         states=states, stationary=stationary, emission_given=emission_given, family=family,
     )  # fmt: skip
-    space, fitted_value = logged.space, sized_plan(logged.fitted).value
-    found = logged.extreme(BestPolicy.for_space(space), beta, fitted_value)
-    planned, model = sized_plan(space.seen(found.parameters)), space.public(found.parameters)
-    gap = found.reference - found.score
+    fitted_value = allowed.objective.in_mapped_units(sized_plan(allowed.seen()).value)
+    found = allowed.extreme(BestPolicy(allowed.objective), beta, fitted_value)
+    planned, model = sized_plan(allowed.seen(found.parameters)), allowed.model(found.parameters)
+    gap = float(found.reference - found.score)
     return Optimistic(model, planned.policy, planned.value, gap, revealing(model, window))

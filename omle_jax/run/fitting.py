@@ -6,17 +6,20 @@ import jax
 import numpy as np
 import optax
 
-from omle_jax.base.checks import check_count, check_number
+from omle_jax.base.checks import check_concrete, check_count, check_number
 from omle_jax.base.keys import generator
-from omle_jax.families.space import around, space_for
+from omle_jax.families.base import Family
 from omle_jax.inference.likelihood import log_likelihood
-from omle_jax.inference.sharding import agreed, checked_mesh
-from omle_jax.model.episodes import Episodes, check_episodes
-from omle_jax.model.pomdp import POMDP, EmissionGiven, check_model
+from omle_jax.inference.sharding import agreed
+from omle_jax.model.episodes import Episodes
+from omle_jax.model.pomdp import POMDP, EmissionGiven
 from omle_jax.model.symbols import emitting
-from omle_jax.offline.fitting import Fit, best_fits, checked_prior, checked_weights, reported
-from omle_jax.offline.tournament import Rules
+from omle_jax.offline.fitting import Fit, misses_patterns, noted, reported
+from omle_jax.offline.log import Log, checked_log, with_prior
+from omle_jax.offline.restarts import Settings, best_fits
+from omle_jax.offline.selection import fit_any_size
 from omle_jax.run.progress import progress_bar
+from omle_jax.search.gradient import checked_optimizer
 
 
 def fit(
@@ -29,8 +32,8 @@ def fit(
     family: Any = None,
     start: POMDP | None = None,
     restarts: int | None = None,
-    iterations: int = Rules.iterations,
-    tolerance: float = Rules.tolerance,
+    iterations: int = Settings.iterations,
+    tolerance: float = Settings.tolerance,
     prior: Any = None,
     weights: Any = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -39,19 +42,20 @@ def fit(
 ) -> Fit:
     """The model that makes the episodes likeliest.
 
-    By default this is EM from a batch of informed and random starts, in which starts that fall
+    By default this is EM from a batch of random starts, in which starts that fall
     behind are replaced by split-and-merge moves on the leaders.
 
     Args:
         data: The episodes.
         key: A JAX key. The same key gives the same fit on the same device.
-        states: The number of hidden states.
+        states: The number of hidden states. Left out, states are added while BIC improves.
         stationary: False gives every step its own tables.
         emission_given: "state", "action" or "move". Left out: "move" if rewards are symbols, else
             "state" if the first observation is seen, else "action".
         family: In place of those three: a `SoftmaxFamily`, which may have known and forbidden
             entries, or your own `equinox.Module` whose call returns a `POMDP`. It is a start too.
-        start: In place of all four: a model to start from. Its exact zeros stay 0.
+        start: In place of all four: a model to start from. Its exact zeros stay 0, and rows that
+            no episode informs keep their values.
         restarts: How many starts climb at once. Left out, 16, or 1 with `start`. With 1 no other
             start is tried.
         iterations: The most iterations of the whole batch.
@@ -59,60 +63,59 @@ def fit(
             less than this share of it.
         prior: Dirichlet pseudo-counts added to the data's: a number, or a mapping from table name
             ("initial", "transition", "emission", "first_emission") to a number or an array.
+            With channels, the last two also take a mapping by channel.
         weights: `[N]`, how many times each episode counts.
-        optimizer: Any optax optimiser, for gradient ascent on the logits in place of EM. Your own
-            family is fitted with L-BFGS unless you pass one.
+        optimizer: Any optax optimiser, for gradient ascent on the logits in place of EM.
         mesh: A `jax.sharding.Mesh`. An axis named "restarts" splits those, and the others split the
             episodes. With several processes, each passes its own share as `data`.
         progress: Whether to show a bar. Left out, only in a terminal or a notebook.
     """
-    check_episodes(data)
-    mesh, rng = checked_mesh(mesh), generator(key)
-    if start is None:
-        space = space_for(
-            data,
-            mesh=mesh,
-            states=states,
-            stationary=stationary,
-            emission_given=emission_given,
-            family=family,
-        )
-    elif states is not None or family is not None or emission_given is not None or not stationary:
+    instead = "to learn inside them, climb log_likelihood with an optax optimiser"
+    check_concrete("fit", instead, data, key, family, start, prior, weights, tolerance)
+    log, rng = checked_log(data, weights, mesh), generator(key)
+    model_class = {"stationary": stationary, "emission_given": emission_given, "family": family}
+    if start is not None and (states, *model_class.values()) != (None, True, None, None):
         raise ValueError(
             "start= gives the model class too; leave out states=, family= and the like"
         )
-    else:
-        check_model(start)
-        space = around(start, data.spaces)
-    weights = checked_weights(weights, len(data))
-    if start is not None:
-        impossible = np.isneginf(log_likelihood(emitting(start, data.spaces.rewards), data))
-        impossible &= True if weights is None else weights > 0
-        if impossible.any():
-            raise ValueError(
-                f"the starting model gives episode {int(impossible.argmax())} probability 0, and a "
-                "fit cannot leave a zero; make that entry positive"
-            )
-    agreed(mesh, "key, labels and model class", (rng.bit_generator.state, space.template.spaces))
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise ValueError(
-            f"optimizer must come from optax, as optax.adam(0.1) does, not {optimizer!r}"
-        )
+    agreed(log.mesh, "key, labels and model class", (rng.bit_generator.state, data.spaces, states))
     if restarts is None:
-        restarts = Rules.restarts if start is None else 1
-    settings = (
-        check_count("restarts", restarts),
-        check_count("iterations", iterations),
-        check_number("tolerance", tolerance),
-        checked_prior(prior, space),
-        optimizer,
-    )
+        restarts = Settings.restarts if start is None else 1
+
+    def family_with(states: int | None) -> Family:
+        if start is None:
+            return with_prior(log.family(states=states, **model_class), prior)
+        around = log.family_around(start)
+        _check_possible(start, log)
+        return with_prior(around, prior)
+
     with progress_bar("Fitting", None, progress) as update:
-        rules = Rules(
-            *settings,
-            lambda done, score: update(done, f"iteration {done}, log-likelihood {score:.2f}"),
+        settings = Settings(
+            check_count("restarts", restarts),
+            check_count("iterations", iterations),
+            check_number("tolerance", tolerance),
+            checked_optimizer(optimizer),
+            report=lambda size, done, score: update(
+                done, f"{size} states, iteration {done}, log-likelihood {score:.2f}"
+            ),
         )
         given = start is not None or family is not None
-        return reported(
-            space, *best_fits(space, data, rules, rng, given=given, weights=weights, mesh=mesh)
+        if states is None and not given:
+            return fit_any_size(family_with, log, settings, rng)
+        models = family_with(states)
+        result = reported(
+            models, log, best_fits(models, log, settings, rng, [models.origin] * given)
+        )
+    if states is not None and prior is None and misses_patterns(result, log):
+        return noted(result, "the episodes clearly want more states; raise states or leave it out")
+    return result
+
+
+def _check_possible(start: POMDP, log: Log) -> None:
+    scores = log_likelihood(emitting(start, log.data.spaces.rewards), log.data)
+    impossible = np.isneginf(scores) & (log.weights > 0)
+    if impossible.any():
+        raise ValueError(
+            f"the starting model gives episode {int(impossible.argmax())} probability 0, and a "
+            "fit cannot leave a zero; make that entry positive"
         )

@@ -1,0 +1,111 @@
+"""A fixed log as the searches see it, and the families of models that go with it."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from omle_jax.base.arrays import float_type, replaced
+from omle_jax.base.checks import as_table
+from omle_jax.families.base import Family
+from omle_jax.families.custom import Custom
+from omle_jax.families.model_class import around, family_of
+from omle_jax.inference import sharding
+from omle_jax.inference.batch import Batch, episode_batch
+from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.model.family import by_table, rows_of
+from omle_jax.model.pomdp import POMDP, check_model
+from omle_jax.model.symbols import emitting
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Log:
+    """This process's episodes, with how many times each counts. Make one with `checked_log`."""
+
+    data: Episodes
+    weights: np.ndarray
+    mesh: Mesh | None = None
+
+    def family(self, length: int = 0, **model_class: Any) -> Family:
+        """The models that a user's arguments describe, over at least `length` actions."""
+        longest = sharding.largest(self.mesh, int(self.data.steps.max()))[0]
+        first_seen = self._first_seen()
+        family = family_of(self.data.spaces, first_seen, max(length, longest), **model_class)
+        return self._matched(family, first_seen)
+
+    def family_around(self, model: POMDP) -> Family:
+        """The models of this one's shape that have its exact zeros."""
+        check_model(model)
+        free = {name: np.asarray(table) > 0 for name, table in rows_of(model).items()}
+        return self._matched(around(model, self.data.spaces, free), self._first_seen())
+
+    def batch(self, family: Family) -> Batch:
+        """The episodes in the family's indices, on the device."""
+        model = emitting(family.template, family.rewards)
+        return episode_batch(model, self.data, self.weights, self.mesh)
+
+    def observed(self) -> float:
+        """The weighted number of steps at which anything was seen, over all processes."""
+        flat = self.data.flat()
+        seen = (flat.rows() >= 0).reshape(len(flat.actions) + len(flat.steps), -1).any(1)
+        own = np.repeat(self.weights, flat.steps + 1)[seen].sum(dtype=float)
+        return float(sharding.gathered(self.mesh, own).sum())
+
+    def sample(self, share: float, rng: np.random.Generator) -> "Log":
+        """About this share of the episodes, weighted to stand for them all."""
+        counted = np.flatnonzero(self.weights)
+        chosen = np.sort(rng.permutation(counted)[: int(np.ceil(share * len(counted)))])
+        weights = self.weights[chosen] * (self.weights.sum() / self.weights[chosen].sum())
+        return Log(self.data[chosen], weights, self.mesh)
+
+    def _first_seen(self) -> bool:
+        return bool(sharding.largest(self.mesh, int(self.data.flat().first.max() >= 0))[0])
+
+    def _matched(self, family: Family, first_seen: bool) -> Family:
+        """The family, less a first observation that the log never has and so must not pay."""
+        first_steps = self.data.index.first_steps(self.data.steps)
+        if not family.template.stationary and np.ptp(first_steps):
+            warnings.warn(
+                "the episodes start at different steps of the log, but each one's first row counts "
+                'as step 0 of a step-dependent model; read them with gaps="unobserved" to keep '
+                "the waves",
+                stacklevel=5,
+            )
+        # A user's own module says for itself what is seen; free tables can only follow the log.
+        if first_seen or family.template.emission_given != "state" or isinstance(family, Custom):
+            return family
+        return replaced(family, template=replaced(family.template, first_unseen=True))
+
+
+def checked_log(data: Episodes, weights: Any = None, mesh: Any = None) -> Log:
+    """A user's episodes, weights and mesh."""
+    check_episodes(data)
+    table = as_table("weights", np.ones(len(data)) if weights is None else weights)
+    if table.shape != (len(data),):
+        raise ValueError(
+            f"weights has shape {list(table.shape)}, but there are {len(data)} episodes"
+        )
+    if (table < 0).any():
+        raise ValueError(f"weights[{int(table.argmin())}] is negative")
+    if not table.any():
+        raise ValueError("every weight is 0, so there are no episodes")
+    return Log(data, table, sharding.checked_mesh(mesh))
+
+
+def with_prior(family: Family, prior: Any) -> Family:
+    """The family with a user's pseudo-counts: a number, or numbers or arrays by table."""
+    if prior is None:
+        return family
+    tables = {name: np.zeros(shape, float_type()) for name, shape in family.layout.shapes}
+    named = prior if hasattr(prior, "keys") else dict.fromkeys(tables, prior)
+    for name, given in by_table("prior", named, tables):
+        counts, shape = as_table(f"prior[{name!r}]", given), tables[name].shape
+        fits = all(a in (1, b) for a, b in zip(counts.shape[::-1], shape[::-1], strict=False))
+        if not fits or counts.ndim > len(shape) or (counts < 0).any():
+            raise ValueError(
+                f"prior[{name!r}] must be counts of at least 0 that broadcast to {list(shape)}"
+            )
+        tables[name] += counts
+    return replaced(family, prior=family.layout.pack(tables))
