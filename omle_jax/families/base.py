@@ -179,4 +179,5 @@ def unit(slope: Array) -> Array:
     """A gradient scaled to length 1, however small it was; 0 where it is not finite."""
     slope = jnp.nan_to_num(slope, posinf=0, neginf=0)
     slope /= jnp.abs(slope).max() + TINY
-    return slope / jnp.sqrt((slope**2).sum() + TINY)
+    # Not TINY again: the compiler multiplies the two divisors, and that would be 0.
+    return slope / jnp.sqrt(jnp.maximum((slope**2).sum(), 1))

@@ -68,7 +68,8 @@ class Tabular(Family):
                 gain >= wanted, gain, found[1]
             )
 
-        least = jnp.full_like(most, _ETA_OCTAVES[0])
+        # Starts differ in `kept`, so between them they try the η that one grid would skip.
+        least = _ETA_OCTAVES[0] + kept
         octave, gain = jax.lax.fori_loop(0, _BISECTIONS, bisect, (least, most))
         eta = jnp.where(octave > least, jnp.exp2(octave), 0)
         return self.layout.normalised(base + eta * imagined), gain

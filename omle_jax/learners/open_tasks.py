@@ -23,9 +23,7 @@ def widened(task: Task, data: Episodes, ended: bool, doubled: bool) -> Task:
         spaces = dataclasses.replace(spaces, observations=data.spaces.observations)
     if spaces.open_rewards:
         if data.rewards is None:
-            raise ValueError(
-                "the episodes have no rewards, and the task declares none"
-            )
+            raise ValueError("the episodes have no rewards, and the task declares none")
         paid = data.rewards[data.in_episode]
         if doubled or len(np.unique(paid)) <= MOST_REWARDS:
             values = reward_bins(paid)

@@ -74,6 +74,7 @@ def to_record(thing: Any) -> Record:
             "policy": None if thing.policy is None else to_record(thing.policy),
             "model": None if thing.model is None else to_record(thing.model),
             "data": to_record(thing.data),
+            "status": thing.status,
             "history": list(thing.history),
             "value": None if thing.value is None else float(thing.value),
         }
@@ -199,4 +200,5 @@ def _run(record: Record) -> Run:
         _episodes(record["data"]),
         History(record["history"]),
         None if record["value"] is None else float(record["value"]),
+        status=record.get("status"),
     )
