@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from omle_jax.model.policy import Policy as Policy
     from omle_jax.model.pomdp import POMDP as POMDP
     from omle_jax.model.task import Task as Task
+    from omle_jax.offline.decoding import decode as decode
     from omle_jax.offline.parameter_intervals import parameter_intervals as parameter_intervals
     from omle_jax.planning.evaluation import evaluate as evaluate
     from omle_jax.run.fitting import fit as fit
@@ -69,6 +70,7 @@ _HOMES = {
     "read_pomdp": "formats.pomdp_reader",
     "write_pomdp": "formats.pomdp_writer",
     "read_episodes": "formats.tables",
+    "decode": "offline.decoding",
     "fit": "run.fitting",
     "parameter_intervals": "offline.parameter_intervals",
     "choose_states": "run.waiting",

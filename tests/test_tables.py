@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from logs import contents, read
 from oracles import random_model
 
 import omle_jax as om
@@ -14,31 +15,6 @@ b,1,right,1
 b,2,right,0.5
 """
 NAMES = {"episode": "who", "step": "trial", "action": "choice", "observation": "outcome"}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(text, **names):
-        path = tmp_path / "log.txt"
-        path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return om.read_episodes(path, **(names or NAMES))
-
-    return read
-
-
-def contents(data):
-    """Each episode in labels, which is all that a user can tell of it."""
-    seen, taken = (*data.spaces.observations, None), data.spaces.actions
-    return [
-        (
-            name,
-            [seen[o] for o in data.observations[n, : steps + 1]],
-            [taken[a] for a in data.actions[n, :steps]],
-            None if data.rewards is None else list(map(str, data.rewards[n, :steps])),
-            data.endings[n],
-        )
-        for n, (name, steps) in enumerate(zip(data.ids, data.steps, strict=True))
-    ]
 
 
 EXPECTED = [
@@ -65,12 +41,20 @@ SAVED = {
     "trailing separator": "\n".join([LINES[0], *(line + "," for line in LINES[1:])]),
     "shuffled": "\n".join([LINES[0], *LINES[:0:-1]]),
     "two files joined": CLEAN.replace("b,1", LINES[0] + "\nb,1"),
+    "joined, with a mark": CLEAN.replace("b,1", '\ufeff"WHO",Trial,choice,outcome\nb,1'),
+    "joined, in another order": "\n".join(
+        [*LINES[:4], "outcome,note,choice,trial,who", "1,x,right,1,b", "0.5,,right,2,b"]
+    ),
+    "R's write.csv": "\n".join(f'"{n or ""}",{line}' for n, line in enumerate(LINES)),
+    "R's write.table with commas": "\n".join(
+        f'"{n}",' * (n > 0) + line for n, line in enumerate(LINES)
+    ),
 }
 
 
 @pytest.mark.parametrize("name", SAVED)
-def test_a_file_as_people_save_it_reads_as_the_clean_one(read, name):
-    data = read(SAVED[name])
+def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
+    data = read(SAVED[name], **NAMES)
     assert contents(data) == EXPECTED
     assert repr(data.spaces.observations) == "(-2, 0.5, 1)"
     assert data.spaces.actions == ("left", "right")
@@ -101,8 +85,9 @@ def test_parquet_and_dataframes_read_as_the_text_does(tmp_path):
         (["a", "A"], ("A", "a")),
     ],
 )
-def test_labels(read, cells, labels):
-    data = read("e,o\n" + "".join(f"1,{cell}\n" for cell in cells), episode="e", observation="o")
+def test_labels(cells, labels):
+    text = "e,o\n" + "".join(f"1,{cell}\n" for cell in cells)
+    data = read(text, episode="e", observation="o", missing=[])
     assert repr(data.spaces.observations) == repr(labels)
 
 
@@ -116,24 +101,24 @@ def test_labels(read, cells, labels):
         (["2", "2.0", "1"], [2, 1]),
     ],
 )
-def test_episode_ids_are_neither_merged_nor_mangled(read, cells, ids):
+def test_episode_ids_are_neither_merged_nor_mangled(cells, ids):
     data = read("e,o\n" + "".join(f"{cell},x\n" for cell in cells), episode="e", observation="o")
     assert data.ids == ids
 
 
 @pytest.mark.parametrize("cells", [("left", "Left"), ("25", "(25)"), ("25", '"1,500"')])
-def test_a_label_that_may_be_a_slip_is_kept_and_named(read, cells):
+def test_a_label_that_may_be_a_slip_is_kept_and_named(cells):
     with pytest.warns(UserWarning, match="line 3, column 'o'"):
         data = read("e,o\n1,{}\n1,{}\n".format(*cells), episode="e", observation="o")
     assert len(data.spaces.observations) == 2
 
 
-def test_without_steps_interleaved_rows_keep_their_order(read):
+def test_without_steps_interleaved_rows_keep_their_order():
     data = read("e,o\nz,1\ny,2\nz,3\ny,1\nz,\n", episode="e", observation="o")
     assert contents(data) == [("z", [1, 3, None], [0, 0], None, -1), ("y", [2, 1], [0], None, -1)]
 
 
-def test_observation_first_keeps_the_last_action(read):
+def test_observation_first_keeps_the_last_action():
     text = "e,o,a,r,done\n1,x,L,1,no\n1,y,R,2,yes\n2,y,L,,true\n2,x,,,\n3,x,,,\n"
     names = {"episode": "e", "observation": "o", "action": "a", "reward": "r"}
     data = read(text, **names, terminated="done", observation_first=True)
@@ -145,7 +130,7 @@ def test_observation_first_keeps_the_last_action(read):
     assert data.spaces.rewards == (1.0, 2.0) and data.spaces.ends
 
 
-def test_rewards_without_actions_are_all_kept(read):
+def test_rewards_without_actions_are_all_kept():
     names = {"episode": "e", "observation": "o", "reward": "r"}
     text = "e,o,r\n1,x,0.3\n1,y,0.30000000000000004\n"
     after, before = read(text, **names), read(text, **names, observation_first=True)
@@ -154,16 +139,17 @@ def test_rewards_without_actions_are_all_kept(read):
     assert after.spaces.rewards == (0.3,)
 
 
-def test_several_columns_are_one_symbol(read):
+def test_several_columns_are_one_symbol():
     text = "e,x,y\n1,2,b\n1,10,a\n1,,\n1,2,\n1,2.0,b\n"
-    data = read(text, episode="e", observation=["x", "y"])
+    with pytest.warns(UserWarning, match="line 5.*a blank in only some.*channels=True"):
+        data = read(text, episode="e", observation=["x", "y"])
     assert data.spaces.observations == ((2, None), (2, "b"), (10, "a"))
     assert data.observations.tolist() == [[1, 2, -1, 0, 1]]
     held = read("e,x,y\n5,10.0,a\n", episode="e", observation=["x", "y"], like=data)
     assert held.spaces == data.spaces and held.observations.tolist() == [[2]]
 
 
-def test_held_out_data_takes_the_labels_of_a_model_a_policy_or_episodes(read):
+def test_held_out_data_takes_the_labels_of_a_model_a_policy_or_episodes():
     labels = {"observation_labels": ["NA", "2", "1"], "action_labels": ["right", "left"]}
     model = random_model(0, observations=6, form="move", reward_values=[0, 5], **labels)
     text = "who,trial,choice,outcome,pay\na,1,left,1.0,5\na,2,left,2,5\n"
@@ -206,14 +192,14 @@ def test_held_out_data_takes_the_labels_of_a_model_a_policy_or_episodes(read):
         (CLEAN, LINES[0], "no rows"),
     ],
 )
-def test_a_bad_file_is_named_with_its_place(read, old, new, message):
+def test_a_bad_file_is_named_with_its_place(old, new, message):
     with pytest.raises(ValueError, match=f"log.txt.*{message}"):
-        read(CLEAN.replace(old, new))
+        read(CLEAN.replace(old, new), **NAMES)
 
 
-def test_other_bad_input(read, tmp_path):
+def test_other_bad_input(tmp_path):
     with pytest.raises(ValueError, match="not UTF-8"):
-        read(CLEAN.encode("utf-16"))
+        read(CLEAN.encode("utf-16"), **NAMES)
     with pytest.raises(ValueError, match="cannot read .*absent.csv"):
         om.read_episodes(tmp_path / "absent.csv", **NAMES)
     (tmp_path / "log.parquet").write_text(CLEAN)
@@ -256,7 +242,7 @@ def test_a_frame_reads_back_as_the_same_episodes(seed, tmp_path):
     names = {name: name for name in frame.columns}
     assert ("action" in names, "reward" in names) == (bool(acts), bool(pays))
     shuffled = frame.sample(frac=1, random_state=seed)
-    assert contents(om.read_episodes(shuffled, **names)) == contents(data)
+    assert contents(om.read_episodes(shuffled, **names, missing=[])) == contents(data)
     frame.to_csv(tmp_path / "log.csv", index=False)
     again = om.read_episodes(tmp_path / "log.csv", **names, like=data)
     assert contents(again) == contents(data) and again.spaces == data.spaces

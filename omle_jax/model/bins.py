@@ -4,6 +4,7 @@ The edges therefore go wherever labels go: into models, policies and saved files
 """
 
 import functools
+import itertools
 import math
 import numbers
 import re
@@ -37,6 +38,14 @@ def in_bins(value: Any, labels: Sequence[Hashable]) -> Any:
     reading = next((high for *_, high in bins if float(np.float32(high)) == value), float(value))
     holding = [label for label, low, high in bins if low < reading <= high]
     return holding[0] if len(holding) == 1 else value
+
+
+def overlap(labels: tuple[Hashable, ...]) -> bool:
+    """Whether two of the labels, or of their parts in one place, are bins that share readings."""
+    if all(isinstance(label, tuple) for label in labels):
+        return any(map(overlap, zip(*labels, strict=False)))
+    bins = sorted((low, high) for _, low, high in intervals(labels))
+    return any(later[0] < earlier[1] for earlier, later in itertools.pairwise(bins))
 
 
 @functools.lru_cache(maxsize=64)

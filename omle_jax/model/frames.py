@@ -27,7 +27,7 @@ def episodes_frame(
     import pandas as pd
 
     steps, has_actions = np.asarray(flat.steps), spaces.actions != range(1)
-    opens = not has_actions or (flat.first >= 0).any() or (steps == 0).any()
+    opens = has_opening_rows(flat, spaces)
     owner, step = np.arange(len(steps)).repeat(steps + opens), positions_within(steps + opens)
     step += not opens
     seen = flat.rows() if opens else np.asarray(flat.observations)
@@ -53,6 +53,11 @@ def episodes_frame(
     if repeated:
         columns["id"] = labelled(owner, ids)
     return pd.DataFrame(columns)
+
+
+def has_opening_rows(flat: Flat, spaces: Spaces) -> bool:
+    """Whether a table of these episodes needs rows for step 0, which comes before any action."""
+    return bool(spaces.actions == range(1) or (flat.first >= 0).any() or (flat.steps == 0).any())
 
 
 def labelled(indices: np.ndarray, labels: Labels) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from omle_jax.model.bins import overlap
 from omle_jax.model.flat import Flat
 from omle_jax.model.spaces import Labels, Spaces, as_reward_values, positions, show
 
@@ -76,6 +77,11 @@ def _pool(label_sets: list[Labels]) -> Labels:
         if missing and isinstance(labels, range):
             raise ValueError(
                 f"cannot join {len(labels)} plain indices with the labels {show(pool)}"
+            )
+        if missing and overlap((*pool, *missing)):
+            raise ValueError(
+                f"cannot join the bins {show(labels)} with {show(pool)}, since they overlap; read "
+                "one table with like= the other"
             )
         pool = (*pool, *missing) if missing else pool
     return pool

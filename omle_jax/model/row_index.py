@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from omle_jax.model.flat import offsets, spans
+from omle_jax.model.spaces import as_label
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,12 +19,12 @@ class RowIndex:
     dates share a compilation.
 
     Attributes:
-        key: The names of the columns that make up an episode's id, if there are several.
+        key: The name and the `type_name` of each column that makes up an episode's id.
         codes: `[T + N]` indices into `values`, with -1 where the log has no such row. None if the
             log has no steps of its own.
-        values: The distinct steps in rising order: numbers, or text as objects. Dates and times
-            are counts of their unit.
-        dtype: The name of the pandas type that gives `values` back as the log had them.
+        values: The distinct steps: numbers, or text as objects. Dates, durations and periods are
+            counts of their unit.
+        dtype: The `type_name` that gives `values` back as the log had them.
     """
 
     key: tuple[Any, ...] = ()
@@ -71,14 +72,51 @@ class RowIndex:
     @classmethod
     def from_record(cls, record: dict[str, Any], steps: np.ndarray) -> "RowIndex":
         """The inverse of `to_record`, for episodes of `steps` actions."""
-        key, codes, values = (record[name] for name in ("key_columns", "step_codes", "step_values"))
+        key = tuple(map(as_label, record["key_columns"]))
+        codes, values = record["step_codes"], record["step_values"]
         if codes is None:
-            return cls(tuple(key))
+            return cls(key)
         values = np.array(values, object) if isinstance(values, list) else values
         fits = codes.shape == (steps.sum() + len(steps),) and codes.dtype.kind == "i"
         if not fits or ((codes < -1) | (codes >= len(values))).any():
             raise ValueError("step_codes does not fit the episodes")
-        return cls(tuple(key), codes, values, record["step_type"])
+        return cls(key, codes, values, record["step_type"])
 
 
 jax.tree_util.register_pytree_node(RowIndex, lambda _: ((), None), lambda *_: RowIndex())
+
+
+def type_name(cells: Any) -> str:
+    """What `unpacked` needs to know of a pandas Index whose cells are not plain; else ""."""
+    if cells is None:
+        return ""
+    if cells.dtype.kind in "mM" or cells.inferred_type == "period" or cells.dtype == np.float32:
+        return str(cells.dtype)
+    return cells.inferred_type if cells.inferred_type in ("date", "time") else ""
+
+
+def packed(cells: Any) -> np.ndarray:
+    """A pandas Index as the `values` of a `RowIndex`."""
+    if getattr(cells, "asi8", None) is not None:
+        return cells.asi8
+    return (
+        cells.to_numpy() if cells.dtype.kind in "iuf" else np.array(list(map(str, cells)), object)
+    )
+
+
+def unpacked(values: Any, dtype: str) -> Any:
+    """Counts, or the text of cells, as a pandas Index of the type that the log had."""
+    import pandas as pd
+
+    cells = pd.Index(list(values) if values.dtype == object else values, tupleize_cols=False)
+    if dtype in ("date", "time"):
+        return pd.Index([getattr(pd.Timestamp(text), dtype)() for text in cells])
+    if dtype in ("", "object"):
+        return cells
+    kind = pd.api.types.pandas_dtype(dtype)
+    if isinstance(kind, pd.PeriodDtype) and values.dtype != object:
+        return pd.PeriodIndex.from_ordinals(values, freq=kind.freq)
+    if kind.kind == "M" and values.dtype == object:
+        zoned = isinstance(kind, pd.DatetimeTZDtype)
+        cells = pd.to_datetime(cells, format="ISO8601", utc=zoned)
+    return cells.astype(kind)

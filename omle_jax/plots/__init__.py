@@ -3,5 +3,16 @@
 from omle_jax.plots.curves import fit_progress, optimism, regret
 from omle_jax.plots.graph import policy
 from omle_jax.plots.heat_maps import beliefs, emission, transition
+from omle_jax.plots.sequences import state_shares, states
 
-__all__ = ["beliefs", "emission", "fit_progress", "optimism", "policy", "regret", "transition"]
+__all__ = [
+    "beliefs",
+    "emission",
+    "fit_progress",
+    "optimism",
+    "policy",
+    "regret",
+    "state_shares",
+    "states",
+    "transition",
+]
