@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from omle_jax.analysis.revealing import MAX_WINDOW
-from omle_jax.base.arrays import float_type, replaced
+from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.checks import check_count, check_number
+from omle_jax.base.compilation import quick_jit
 from omle_jax.base.keys import generator
 from omle_jax.environments.returns import episode_returns
 from omle_jax.families.base import Family
@@ -22,7 +23,7 @@ from omle_jax.families.model_class import (
     unusable,
 )
 from omle_jax.inference import sharding
-from omle_jax.inference.batch import make_batch, merge_equal
+from omle_jax.inference.batch import Batch, make_batch, merge_equal
 from omle_jax.inference.encoding import encode
 from omle_jax.learners import round as rounds
 from omle_jax.learners.open_tasks import in_symbols, widened
@@ -40,7 +41,7 @@ from omle_jax.search.goals import Objective
 
 # A count in every entry, so that a row without data is uniform, wherever its fit started.
 _PRIOR = 1e-6
-_decide = eqx.filter_jit(rounds.decide)
+_decide = quick_jit(rounds.decide)
 
 
 class State(eqx.Module):
@@ -166,16 +167,26 @@ class LikelihoodLearner(rounds.Explorer):
     def _noted(self, state: State, policy: Policy) -> State:
         return state
 
-    def _decided(
-        self, state: State, exploring: bool
-    ) -> tuple[Family, Objective, rounds.Decision, State]:
+    def refitted(self, state: State, times: int) -> tuple[State, float]:
+        """The state after some refits, and the log evidence for the family (Cheeseman–Stutz)."""
+        family, _, memory, batch = self._inputs(state)
+        for _ in range(times):
+            memory, evidence = _refit(family, memory, batch, self.rules)
+        return replaced(state, memory=jax.device_get(memory)), float(evidence)
+
+    def _inputs(self, state: State) -> tuple[Family, Objective, rounds.Memory, Batch]:
         assert state.data is not None
         task, (family, objective) = state.task, self.models(state.task)
         model = emitting(family.template, family.rewards)
         distinct = merge_equal(encode(in_symbols(task, state.data), model))
-        memory = state.memory or rounds.first_memory(family, state.key_bits)
         batch = make_batch(*distinct, mesh=task.mesh, width=task.horizon)
-        beta = self.radius(task, family, state.episodes)
+        return family, objective, state.memory or rounds.first_memory(family, state.key_bits), batch
+
+    def _decided(
+        self, state: State, exploring: bool
+    ) -> tuple[Family, Objective, rounds.Decision, State]:
+        family, objective, memory, batch = self._inputs(state)
+        beta = self.radius(state.task, family, state.episodes)
         decision, memory = jax.device_get(
             _decide(
                 self.without_radius(), family, objective, memory, batch,
@@ -189,3 +200,12 @@ class LikelihoodLearner(rounds.Explorer):
     def without_radius(self) -> "LikelihoodLearner":
         """The settings that `decide` is compiled for."""
         return self
+
+
+@quick_jit
+def _refit(
+    family: Family, memory: rounds.Memory, batch: Batch, rules: rounds.Rules
+) -> tuple[rounds.Memory, jax.Array]:
+    memory = rounds.refit(family, memory, batch, rules)[0]
+    best, family = take(memory.fits, 0), replaced(family, structure=memory.structure)
+    return memory, best.log_likelihood - family.occam_penalty(best.parameters, best.counts)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float
 
 from omle_jax.analysis.operators import one_step_operators
 from omle_jax.base.arrays import contract, float_type, take
+from omle_jax.base.compilation import quick_jit
 from omle_jax.families.base import Family, Parameters, unit
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import stacked
@@ -66,7 +66,7 @@ def squared_residuals(model: POMDP, moments: Moments) -> Float[Array, " constrai
     )
 
 
-@eqx.filter_jit
+@quick_jit
 def moment_search(
     family: Family, goal: BestPolicy, moments: Moments, leaders: Parameters, key: Array
 ) -> tuple[Parameters, Array, Parameters]:

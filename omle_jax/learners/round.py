@@ -43,8 +43,9 @@ class Rules(NamedTuple):
     """
 
     radius: Any = (1.0, 0.4, 2.5, 1.6)
-    ties: Any = 0.005
+    ties: Any = 0.02
     ladder: Any = 0.3
+    slack: Any = 1e-3
     smoothing: Any = 1.0
     shortest: Any = 1 / 6
     odds: Any = 20.0
@@ -146,6 +147,20 @@ def blank_decision(explorer: Explorer, family: Family, objective: Objective) -> 
     return Decision(policy, family.origin, family.origin, nothing, metrics)
 
 
+def refit(family: Family, memory: Memory, batch: Batch, rules: Rules) -> tuple[Memory, Parameters]:
+    """The population of fits after new episodes, and further new starts for a search."""
+    keys = jax.random.split(_key(memory.key))
+    family = replaced(family, structure=memory.structure)
+    family = family.restructured(memory.fits.counts[0], rules.odds, rules.plenty)
+    afresh = np.tile(np.arange(_NEIGHBOURS + _RANDOM) >= _NEIGHBOURS, 2)
+    drawn = new_starts(family, take(memory.fits, np.zeros(len(afresh), int)), afresh, keys[0])
+    for_fit, for_search = jnp.split(drawn, 2)
+    kept = jnp.concatenate([memory.fits.parameters[1:_KEPT], memory.leaders])
+    starts = [memory.fits.parameters[:1], jax.vmap(family.soften, (0, None))(kept, 0.02), for_fit]
+    fits = ranked(expectation_maximisation(family, jnp.concatenate(starts), batch, _ITERATIONS))
+    return Memory(fits, memory.leaders, family.structure, jax.random.key_data(keys[1])), for_search
+
+
 def decide(
     explorer: Explorer,
     family: Family,
@@ -157,19 +172,12 @@ def decide(
     exploring: AnyArray,
 ) -> tuple[Decision, Memory]:
     """The next policy. Unless `exploring`, it is the best fit's, which is the recommendation."""
-    rules, keys = explorer.rules, jax.random.split(_key(memory.key), 4)
-    family = replaced(family, structure=memory.structure)
-    family = family.restructured(memory.fits.counts[0], rules.odds, rules.plenty)
-
-    afresh = np.tile(np.arange(_NEIGHBOURS + _RANDOM) >= _NEIGHBOURS, 2)
-    drawn = new_starts(family, take(memory.fits, np.zeros(len(afresh), int)), afresh, keys[0])
-    for_fit, for_search = jnp.split(drawn, 2)
-    kept = jnp.concatenate([memory.fits.parameters[1:_KEPT], memory.leaders])
-    starts = [memory.fits.parameters[:1], jax.vmap(family.soften, (0, None))(kept, 0.02), for_fit]
-    fits = ranked(expectation_maximisation(family, jnp.concatenate(starts), batch, _ITERATIONS))
-
+    rules = explorer.rules
+    memory, starts = refit(family, memory, batch, rules)
+    family, fits = replaced(family, structure=memory.structure), memory.fits
+    keys = jax.random.split(_key(memory.key), 3)
     choice = explorer.choose(
-        Round(family, objective, batch, fits, for_search, memory.leaders, episodes, beta, keys[1])
+        Round(family, objective, batch, fits, starts, memory.leaders, episodes, beta, keys[0])
     )
     best = take(fits, 0)
     chosen = jnp.where(exploring, choice.parameters, best.parameters)
@@ -177,7 +185,7 @@ def decide(
     hedge, promised = jnp.where(exploring, choice.hedge, LAST_HEDGE), choice.value
     policy, value, fitted_value = _hedged_plan(
         family, objective, jnp.stack([chosen, smoothed]), hedge,
-        jnp.where(exploring, promised, -jnp.inf), rules, keys[2],
+        jnp.where(exploring, promised, -jnp.inf), rules, keys[1],
     )  # fmt: skip
     planned = objective.in_user_units(jnp.maximum(value, promised))
     decision = Decision(
@@ -187,7 +195,7 @@ def decide(
         value - fitted_value,
         {explorer.metrics[0]: planned, "log_likelihood": best.log_likelihood, **choice.metrics},
     )
-    return decision, Memory(fits, choice.leaders, family.structure, jax.random.key_data(keys[3]))
+    return decision, memory._replace(leaders=choice.leaders, key=jax.random.key_data(keys[2]))
 
 
 def _hedged_plan(
@@ -222,7 +230,7 @@ def _hedged_plan(
 
     def unsettled(state: tuple) -> Array:
         done, (value, fitted_value) = state[0], state[3]
-        timid = promised - value > value - fitted_value + rules.ties * jnp.abs(value)
+        timid = promised - value > value - fitted_value + rules.slack
         return (done < _PASSES) | (timid & (done < len(noise)))
 
     blank = no_vectors(process, _SAMPLED_BELIEFS), uniform_controller(process, _SAMPLED_BELIEFS)

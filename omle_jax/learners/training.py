@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import choose, replaced, take
+from omle_jax.base.compilation import quick_jit
 from omle_jax.base.display import Summarised
 from omle_jax.environments.returns import returns_of
 from omle_jax.environments.rollout import Trajectory, rollout
@@ -80,7 +81,7 @@ class Progress(NamedTuple):
     policies: Controller | None
 
 
-@eqx.filter_jit
+@quick_jit
 def run(
     env: Any,
     task: Task,

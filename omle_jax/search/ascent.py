@@ -7,13 +7,13 @@ from outside, that still closes in. The projection follows each step.
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.base.arrays import AnyArray, choose, take
+from omle_jax.base.compilation import quick_jit
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.search.em import Fits
@@ -60,7 +60,7 @@ class Optimum(NamedTuple):
     likeliest: Parameters
 
 
-@eqx.filter_jit
+@quick_jit
 def constrained_argmax(
     family: Family,
     goal: Goal,
@@ -132,8 +132,9 @@ def verified(
 ) -> Optimum:
     """The best iterate in the set. `fitted` scores `reference`, and is the fallback.
 
-    Values within the share `ties` of the best count as equal, and their merit decides. On a lock
-    many models reach the largest possible value, and most of them only by fitting noise.
+    Values that give up at most the share `ties` of the best one's gain over the first iterate count
+    as equal, and their merit decides. On a lock many models reach the largest possible value, and
+    most of them only by fitting noise.
     """
     usable = iterates.allowed & jnp.isfinite(iterates.value) & jnp.isfinite(iterates.score)
     scores = jnp.where(usable, iterates.score, -jnp.inf)
@@ -142,7 +143,8 @@ def verified(
     reference = jnp.maximum(reference, scores.max())
     inside = reference - scores <= beta
     values = jnp.where(inside, iterates.value, -jnp.inf)
-    values = jnp.fmin(values, values.max() - ties * jnp.abs(values.max()))
+    optimism = jnp.maximum(values.max() - iterates.value[0, 0], 0)
+    values = jnp.fmin(values, values.max() - ties * optimism)
     # Iterates that are outside rank last, by how close they came.
     merit = jnp.where(inside, iterates.merit, scores)
     best = jnp.where(values == values.max(0), merit, -jnp.inf).argmax(0), jnp.arange(len(merit[0]))

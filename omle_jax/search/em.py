@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import chex
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.base.arrays import AnyArray, choose, take
+from omle_jax.base.compilation import quick_jit
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
 
@@ -27,7 +27,7 @@ class Fits(NamedTuple):
     counts: Float[AnyArray, "M rows width"]
 
 
-@eqx.filter_jit
+@quick_jit
 def expectation_maximisation(
     family: Family, starts: Parameters, batch: Batch, iterations: Any
 ) -> Fits:
@@ -75,7 +75,7 @@ def ranked(fits: Fits) -> Fits:
     return take(fits, jnp.argsort(ahead.sum(1) + len(place) * (repeated | ~jnp.isfinite(scores))))
 
 
-@eqx.filter_jit
+@quick_jit
 def new_starts(family: Family, parents: Fits, afresh: Bool[AnyArray, " M"], key: Array) -> Array:
     """A neighbour of each of M `parents`, or a random model where `afresh`."""
     keys = jax.random.split(key, len(afresh))
