@@ -3,7 +3,9 @@
 import errno
 import json
 import os
+import shutil
 import signal
+import stat
 import subprocess
 import sys
 import zipfile
@@ -189,19 +191,77 @@ def test_settings_follow_values_and_not_identity():
     def family(accuracy):
         return TIGER, om.OMLE(family=om.SoftmaxFamily(om.problems.tiger(accuracy=accuracy)))
 
-    def lake(**options):
-        return gymnasium.make("FrozenLake-v1", **options), Bandit()
+    def lake(wrap=lambda env: env, **options):
+        return wrap(gymnasium.make("FrozenLake-v1", **options)), Bandit()
+
+    def clipped(most):
+        return lake(lambda env: gymnasium.wrappers.ClipReward(env, 0, most))
 
     assert changed(scheduled(1), scheduled(1.0)) == changed(family(0.8), family(0.8)) == []
     assert changed(scheduled(1), scheduled(2)) == ["learner.learner.beta"]
     assert changed(family(0.8), family(0.7)) == ["learner.family"]
-    assert changed(lake(render_mode="ansi"), ("FrozenLake-v1", Bandit())) == []
+    assert changed(lake(render_mode="ansi"), lake(gymnasium.wrappers.RecordEpisodeStatistics)) == []
+    assert changed(clipped(1), clipped(1)) == []
+    for other in (lake(max_episode_steps=3), lake(), clipped(2)):
+        assert changed(clipped(1), other) == ["environment's"]
     assert changed(lake(), lake(is_slippery=False)) == ["environment"]
 
 
-def test_a_folder_in_use_is_refused(tmp_path):
+def test_a_folder_in_use_is_refused_by_a_lock_that_nfs_can_take(tmp_path, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+
+    def as_on_nfs(file, operation, real=fcntl.flock):
+        writable = fcntl.fcntl(file, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR)
+        if not writable:
+            raise OSError(errno.EBADF, os.strerror(errno.EBADF))
+        real(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", as_on_nfs)
     with pytest.raises(ValueError, match="another run is writing"):
         learn(tmp_path, callback=lambda _: learn(tmp_path, resume=True))
+    assert set(contents(tmp_path)) == {"run.omle", "metrics.jsonl"}
+
+
+@pytest.mark.parametrize(
+    ("call", "refused"), [("replace", {3, 4}), ("open", {3}), ("chmod", range(99))]
+)
+def test_a_run_outlasts_refusals_by_the_file_system(call, refused, tmp_path, monkeypatch):
+    broken(tmp_path)
+    (tmp_path / "run.omle").chmod(0o600)
+    real, calls = getattr(os, call), []
+
+    def flaky(*arguments, **keywords):
+        calls.append(arguments)
+        if len(calls) in refused:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(os, call, flaky)
+    assert_same_run(learn(tmp_path, resume=True), om.load(tmp_path))
+    assert len(calls) > 4 and stat.S_IMODE((tmp_path / "run.omle").stat().st_mode) == 0o600
+
+
+FIRST_RELEASE = {
+    "omle-v1": {
+        "env": om.problems.revealing_lock(horizon=2, actions=2),
+        "learner": om.OMLE(states=2, stationary=False),
+        "episodes": 12,
+    },
+    "lake-v1": CASES["gymnasium"],
+}
+
+
+@pytest.mark.parametrize("name", FIRST_RELEASE)
+def test_a_run_that_the_first_release_left_unfinished_keeps_its_episodes(name, tmp_path):
+    shutil.copytree(Path(__file__).parent / "checkpoints" / name, tmp_path, dirs_exist_ok=True)
+    old, settings = om.load(tmp_path), FIRST_RELEASE[name]
+    with pytest.raises(ValueError, match="horizon was"):
+        learn(tmp_path, resume=True, **settings | {"horizon": 1})
+    run = learn(tmp_path, resume=True, **settings)
+    assert old.policy is None and len(old.data) < len(run.data) == settings.get("episodes", 30)
+    kept = run.data[: len(old.data)].trimmed()
+    np.testing.assert_equal(jax.tree.leaves(kept), jax.tree.leaves(old.data))
+    np.testing.assert_equal(list(run.history)[: len(old.history)], list(old.history))
 
 
 def test_a_bad_checkpoint_is_named_and_left_alone(tmp_path):

@@ -3,8 +3,10 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 from bandits import Bandit, assert_same_run
 
 import omle_jax as om
-from omle_jax.cli import learn as learn_command, pictures
+from omle_jax.cli import learn as learn_command, pictures, terminal
 from omle_jax.cli.choices import model_class
 from omle_jax.cli.main import app
 from omle_jax.cli.registry import LEARNERS, make_learner
@@ -33,6 +35,7 @@ class Outcome(NamedTuple):
 def omle(capsys, tmp_path, monkeypatch):
     """Runs a command line in an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 1e6)
 
     def run(line):
         with pytest.raises(SystemExit) as stop:
@@ -62,13 +65,80 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"jax", "numpy", "pandas", "matplotlib", "gymnasium"}
 
 
-def test_compilations_are_cached_and_a_cache_that_cannot_be_written_is_harmless(tmp_path):
+def test_compilations_are_cached_and_a_damaged_or_unwritable_cache_is_harmless(tmp_path):
     line = "-m omle_jax learn blind-lock --learner deterministic --episodes 40 --quiet --json"
     cached = python(*line.split(), XDG_CACHE_HOME=str(tmp_path))
     file = next((tmp_path / "omle_jax").iterdir())
+    file.write_bytes(damaged := file.read_bytes()[:20])
+    assert python(*line.split(), XDG_CACHE_HOME=str(tmp_path)).stderr == ""
+    assert file.read_bytes() != damaged
     uncached = python(*line.split(), XDG_CACHE_HOME=str(file))
     assert (uncached.stdout, uncached.stderr) == (cached.stdout, "")
     assert json.loads(cached.stdout)["episodes"] == 40
+
+
+def test_the_version_names_the_kernel(omle, monkeypatch):
+    monkeypatch.setattr("omle_jax.cli.version.kernel_name", lambda: "xla")
+    assert omle("--version") == (0, f"omle {om.__version__}, CPU kernel xla\n", "")
+
+
+INTERRUPTED = """
+import signal, sys, time, types
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+class Dropper:
+    "Ctrl-C comes in a destructor, where Python drops it."
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+class Finder:
+    def find_spec(self, name, *_):
+        if name == place:
+            Dropper()
+
+def run(**flags):
+    try:
+        Dropper()
+        time.sleep(0.5), time.sleep(0.5)
+        print("went on")
+    finally:
+        time.sleep(0.3), time.sleep(0)
+        print("saved")
+
+place, sys.argv = sys.argv[1], ["omle", "inspect", "tiger"]
+sys.meta_path.insert(0, Finder())
+sys.modules["omle_jax.cli.inspect"] = types.SimpleNamespace(run=run, __spec__=None)
+from omle_jax.__main__ import main
+main()
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX signals")
+@pytest.mark.parametrize(("place", "said"), [("typer", ""), ("the work", "saved\n")])
+def test_one_ctrl_c_ends_the_command_wherever_it_lands(place, said):
+    done = subprocess.run(
+        [sys.executable, "-c", INTERRUPTED, place], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (130, "", f"{said}Interrupted.\n")
+
+
+def test_a_long_command_shows_signs_of_life_in_a_pipe(omle, monkeypatch):
+    spoke = threading.Event()
+    monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(terminal, "say", lambda text: "working" in text and spoke.set())
+    monkeypatch.setattr(
+        "omle_jax.cli.inspect.run", lambda **_: terminal.Result([f"{spoke.wait(30)}"])
+    )
+    assert omle("inspect tiger").out == "True\n"
+
+
+def test_a_picture_that_cannot_be_written_does_not_withhold_the_result(omle, tmp_path, monkeypatch):
+    monkeypatch.setattr(learn_command, "make_learner", lambda *_, **__: Bandit())
+    monkeypatch.setattr(pictures.plots, "policy", lambda *_, **__: 1 / 0)
+    (tmp_path / "run" / "returns.png").mkdir(parents=True)
+    done = omle("learn FrozenLake-v1 --episodes 4 --cost 0=1 --json --out run")
+    assert done.json["episodes"] == 4 and done.json["return"] < 0
+    assert "returns.png is left out" in done.err and "policy.png is left out" in done.err
 
 
 def test_learn_saves_a_run_that_plan_and_inspect_read(omle, tmp_path):
@@ -203,7 +273,7 @@ def test_fit_prints_labels_as_typed_and_saves_a_model_to_plan_in(omle, tmp_path)
         ("learn [/b].POMDP", "no file or built-in problem '[/b].POMDP'"),
         ("learn bad.POMDP", "bad.POMDP, line 1"),
         ("learn CartPole-v1 --reward-values 1", "continuous"),
-        ("learn FrozenLake-v1", "pass --reward-values"),
+        ("learn tiger --cost jump=1", "'jump', which is not among the actions"),
         ("learn FrozenLake-v1 --reward-values 1,x", "'x' is not a finite number"),
         ("learn FrozenLake-v1 --reward-values 1,2", "paid 0"),
         ("learn tiger --learner best", "the learners are omle"),

@@ -1,9 +1,13 @@
+import dataclasses
+
 import gymnasium
 import jax
 import numpy as np
 import pytest
+from bandits import Bandit, assert_same_run, stop_at
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import TimeLimit
 
 import omle_jax as om
 from omle_jax.environments.returns import episode_returns
@@ -104,12 +108,13 @@ def test_lanes_do_not_favour_short_episodes(mode):
 def test_lanes_in_other_processes(monkeypatch):
     # The workers import the environment afresh, so it is one that Gymnasium ships.
     def lanes(mode, **keywords):
-        return gymnasium.make_vec("FrozenLake-v1", 2, mode, vector_kwargs=keywords)
+        return gymnasium.make_vec("FrozenLake-v1", 2, mode, keywords, max_episode_steps=7)
 
     here, there = lanes("sync"), lanes("async", context="spawn")
     expected, data = (om.simulate(env, episodes=9, key=KEY) for env in (here, there))
     np.testing.assert_array_equal(data.observations, expected.observations)
     assert isinstance(there, AsyncVectorEnv)
+    assert open_environment(there).task.horizon == 7
     monkeypatch.setattr(there, "shared_memory", False)
     with pytest.raises(ValueError, match="shared_memory=True"):
         om.simulate(there, episodes=1, key=KEY)
@@ -127,6 +132,134 @@ def test_an_id_brings_its_step_limit():
     source = open_environment("FrozenLake-v1", reward={15: 1})
     assert (source.task.horizon, source.task.spaces.ends, source.model) == (100, False, None)
     source.close()
+
+
+@pytest.mark.parametrize(
+    ("make", "horizon"),
+    [
+        (lambda: TimeLimit(gymnasium.make("FrozenLake-v1", max_episode_steps=6), 9), 6),
+        (lambda: TimeLimit(TimeLimit(Countdown(), 9), 4), 4),
+        (lambda: gymnasium.make_vec("FrozenLake-v1", 2, max_episode_steps=200), 200),
+        (lambda: gymnasium.make_vec("FrozenLake-v1", 2, wrappers=[lambda e: TimeLimit(e, 3)]), 3),
+        (lambda: SyncVectorEnv([lambda: TimeLimit(Countdown(), 4)] * 2), 4),
+    ],
+)
+def test_the_horizon_is_the_limit_that_is_enforced(make, horizon):
+    assert open_environment(make()).task.horizon == horizon
+
+
+def test_listed_infos_keep_the_last_observation():
+    env = SyncVectorEnv([Countdown] * 3, autoreset_mode=AutoresetMode.SAME_STEP)
+    listed = gymnasium.wrappers.vector.DictInfoToList(env)
+    assert_countdowns(om.simulate(listed, episodes=20, key=KEY, horizon=5), 5)
+
+
+def test_the_old_gym_interface_is_refused():
+    old = Countdown(lambda episode, left, outcome: (*outcome[:3], {"lives": 3}))
+    with pytest.raises(ValueError, match="step must return .* truncated.*shimmy"):
+        om.simulate(old, episodes=1, key=KEY, horizon=3)
+    old.reset = lambda seed: 1
+    with pytest.raises(ValueError, match=r"reset must return \(observation, info\)"):
+        om.simulate(old, episodes=1, key=KEY, horizon=3)
+
+
+def test_where_every_step_costs_an_ending_is_allowed_for():
+    tasks = (
+        open_environment(Countdown(), horizon=2, reward_values=[-1, top]).task for top in (-2, 0)
+    )
+    assert [task.spaces.ends for task in tasks] == [True, False]
+
+
+class Rooms(gymnasium.Env):
+    """Shows a mission and a room's picture, in one buffer. Naming the room's parity pays."""
+
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (2, 2, 3), np.uint8), mission=spaces.Text(20)
+    )
+
+    def __init__(self, rooms=50):
+        self.rooms, self.image = rooms, np.zeros((2, 2, 3), np.uint8)
+
+    def shown(self):
+        self.image[:] = self.np_random.integers(self.rooms)
+        return {"mission": "name the parity", "image": self.image}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.shown(), {}
+
+    def step(self, action):
+        room = int(self.image[0, 0, 0])
+        return self.shown(), (room + 1) / 7 * (action == room % 2), False, False, {}
+
+
+def room_of(label):
+    return dict(label)["image"][0][0][0]
+
+
+def test_observations_and_rewards_are_found_as_they_come_and_outlast_a_resume(tmp_path):
+    settings = {"episodes": 12, "horizon": 3, "key": KEY}
+    run = om.learn(Rooms(), Bandit(), **settings)
+    data = run.data
+    rooms = np.array([room_of(label) for label in data.spaces.observations])[data.observations]
+    np.testing.assert_array_equal(
+        data.rewards, (rooms[:, :-1] + 1) / 7 * (data.actions == rooms[:, :-1] % 2)
+    )
+    assert list(dict.fromkeys(data.observations.ravel())) == list(range(len(np.unique(rooms))))
+    assert data.spaces.rewards is None and run.policy.spaces.open_observations
+
+    class Watcher(Bandit):
+        def observe(self, state, episodes):
+            labels = episodes.spaces.observations
+            assert labels == data.spaces.observations[: len(labels)]
+            return super().observe(state, episodes)
+
+    with pytest.raises(KeyboardInterrupt):
+        om.learn(Rooms(), Watcher(), **settings, out=tmp_path, callback=stop_at(1))
+    assert_same_run(om.learn(Rooms(), Watcher(), **settings, out=tmp_path, resume=True), run)
+
+
+def test_a_policy_finds_its_labels_and_takes_the_nearest_reward(tmp_path):
+    met = om.simulate(Rooms(3), episodes=9, horizon=3, key=KEY).spaces
+    known = dataclasses.replace(met, rewards=(0.0, 0.4))
+    # A node is its action: the room's parity, or in an unknown room whether 0.4 is the nearer.
+    parity = [room_of(label) % 2 for label in known.observations]
+    successor = np.array([*np.c_[parity, parity], [0, 1]]).reshape(1, 1, 1, 4, 2).repeat(2, 1)
+    policy = om.Policy(
+        np.ones(1), np.array([[*parity, 0]]), np.eye(2)[None].repeat(2, 0), successor, known
+    )
+    om.save(policy, tmp_path / "policy.omle")
+    policy = om.load(tmp_path / "policy.omle")
+    data = om.simulate(Rooms(5), policy, episodes=100, key=KEY)
+    room = np.array([room_of(label) for label in data.spaces.observations])[data.observations[:, 1]]
+    expected = np.where(room < 3, room % 2, data.rewards[:, 0] > 0.2)
+    np.testing.assert_array_equal(data.actions[:, 1], expected)
+    raw = {"image": np.ones((2, 2, 3), np.uint8), "mission": "name the parity"}
+    assert policy.act(policy.start(), raw)[0] == 1
+
+
+def test_too_many_observations_are_refused_and_the_episodes_kept(monkeypatch):
+    monkeypatch.setattr("omle_jax.environments.gym_spaces.MAX_MET", 20)
+    with pytest.raises(
+        ValueError, match="20 different observations.*TransformObservation"
+    ) as caught:
+        om.learn(Rooms(), Bandit(), episodes=40, horizon=3, key=KEY)
+    assert len(caught.value.run.data) >= 5
+
+
+def test_an_agent_sees_the_environments_own_values_one_episode_at_a_time():
+    class Parity:
+        def start(self):
+            self.steps = 0
+
+        def act(self, node, observation, *, reward, key):
+            assert (reward is None) == (self.steps == 0) and self.steps < 3
+            self.steps += 1
+            return observation["image"][0, 0, 0] % 2, node
+
+    data = om.simulate(SyncVectorEnv([Rooms] * 2), Parity(), episodes=5, horizon=3, key=KEY)
+    assert data.rewards.shape == (5, 3) and (data.rewards > 0).all()
 
 
 def test_a_third_party_environment():
@@ -195,6 +328,12 @@ def test_paying_nothing_is_a_contradiction_once_something_is_paid():
         (Echo(spaces.MultiBinary(10**6)), {}, "more than 100,000 values"),
         (Echo(spaces.Discrete(10**12)), {}, "more than 100,000 values"),
         (Countdown(), {"reward": {0: 1}}, "pass horizon="),
+        (Rooms(), {"horizon": 3, "reward": [1]}, "reward= needs a list of the observations"),
+        (
+            SyncVectorEnv([Countdown, lambda: TimeLimit(Countdown(), 4)]),
+            {},
+            "different step limits",
+        ),
         (Countdown(), {"horizon": 3, "reward": {9: 1}}, "reward names 9"),
         ("Nowhere-v0", {}, "cannot make the Gymnasium environment 'Nowhere-v0'"),
         ("no_such_module:Env-v0", {}, "No module named 'no_such_module'"),

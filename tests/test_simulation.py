@@ -1,5 +1,7 @@
 import itertools
+import math
 import tracemalloc
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -145,6 +147,75 @@ def test_a_reward_table_replaces_hidden_rewards_unless_the_policy_reads_them():
     assert data.spaces.rewards == (-100, -1, 10) == tuple(np.unique(data.rewards))
 
 
+def test_costs_are_taken_from_rewards_unless_those_are_symbols():
+    tiger, cost = om.problems.tiger(3), {"listen": 0.25}
+    data = om.simulate(tiger, episodes=50, key=KEY, reward={"tiger-left": 1}, cost=cost)
+    net = (data.observations[:, 1:] == 0) - 0.25 * (data.actions == 0)
+    np.testing.assert_array_equal(data.rewards, net)
+    data = om.simulate(tiger, episodes=50, key=KEY, cost=cost)
+    assert data.spaces.rewards == (-100, -1, 10) == tuple(np.unique(data.rewards))
+    returns = episode_returns(open_environment(tiger, cost=cost).task, data)
+    np.testing.assert_allclose(returns, (data.rewards - 0.25 * (data.actions == 0)).sum(1))
+
+
+@pytest.mark.parametrize("kind", [lambda model: model, om.problems.to_gymnasium])
+def test_a_policy_with_cycles_plays_to_any_horizon(kind):
+    model = random_model(0, 2, 2, 2)
+    # Its node is its action, and it swaps the two at every step.
+    successor = np.broadcast_to(np.array([1, 0]).reshape(1, 2, 1, 1, 1), (1, 2, 1, 3, 1))
+    policy = om.Policy(np.ones(1), np.zeros((1, 3), int), np.eye(2)[None], successor, model.spaces)
+    assert policy.horizon == math.inf
+    with pytest.raises(ValueError, match="pass horizon="):
+        om.simulate(kind(model), policy, episodes=1, key=KEY)
+    env = om.POMDP(**random_tables(0, 2, 2, 2), reward=[0, 1])
+    data = om.simulate(kind(env), policy, episodes=2, horizon=5, key=KEY)
+    assert data.actions.tolist() == [[0, 1, 0, 1, 0]] * 2
+
+
+class Delegate:
+    """An agent that asks a policy."""
+
+    def __init__(self, policy):
+        self.start, self.act = policy.start, policy.act
+
+
+def two_channels():
+    tables = random_tables(4, 2, 2, 2)
+    emission = {"a": tables.pop("emission"), "b": [[0.7, 0.2, 0.1], [0.1, 0.1, 0.8]]}
+    return om.POMDP(**tables, emission=emission, reward={"a": [0, 1], "b": [3, 0, 1]}, horizon=3)
+
+
+@pytest.mark.parametrize("how", ["policy", "agent", "traced"])
+def test_a_model_with_channels_earns_its_exact_value(how):
+    model = two_channels()
+    policy = random_policy(1, model.spaces, 3)
+
+    def play(key):
+        who, count = (Delegate(policy), 400) if how == "agent" else (policy, 20_000)
+        return om.simulate(model, who, episodes=count, key=key)
+
+    data = jax.tree.map(np.asarray, (jax.jit(play) if how == "traced" else play)(KEY))
+    paid = data.observations[..., 0] + np.array([3, 0, 1])[data.observations[..., 1]]
+    np.testing.assert_array_equal(data.rewards, paid[:, 1:])
+    assert data.spaces == model.spaces
+    assert_mean(paid.sum(1), float(om.evaluate(model, policy)))
+
+
+def test_channels_too_many_to_combine_are_drawn_one_by_one():
+    chances = np.linspace(0.1, 0.9, 30)
+    emission = {f"c{place}": [[1 - p, p]] for place, p in enumerate(chances)}
+    data = om.simulate(om.POMDP([1], [[[1]]], emission), episodes=2000, horizon=4, key=KEY)
+    np.testing.assert_allclose(data.observations.mean((0, 1)), chances, atol=0.025)
+
+
+def test_an_agent_gets_labels_rewards_and_keys():
+    tiger = om.problems.tiger(3)
+    policy = random_policy(5, open_environment(tiger).task.spaces, 3)
+    data = om.simulate(tiger, Delegate(policy), episodes=500, key=KEY)
+    assert data.spaces.rewards == (-100, -1, 10)
+    assert_mean(data.rewards.sum(1), float(om.evaluate(tiger, policy)))
+
+
 def test_declared_rewards_may_exceed_the_models():
     source = open_environment(om.problems.tiger(), reward_values=[10, 5, -1, -100], episodes=7)
     assert source.task.spaces.rewards == source.model.spaces.rewards == (-100, -1, 5, 10)
@@ -186,6 +257,11 @@ def test_a_large_model_is_played_without_its_move_table(public_data):
         ({"env": [1]}, "env must be a POMDP, a Gymnasium environment"),
         ({"env": random_model(0)}, "no horizon"),
         ({"policy": om.Policy.uniform(om.problems.tiger().spaces, 2)}, "policy has 2 actions"),
+        ({"policy": SimpleNamespace(start=dict, act=lambda node, seen: 0)}, "reward, key"),
+        (
+            {"policy": SimpleNamespace(start=dict, act=lambda *_, **__: ("jump", None))},
+            "episode 0, step 0: action 'jump' is not among",
+        ),
         ({"reward_values": [-1, 10]}, "can pay -100, which is not among reward_values"),
         ({"reward": [0, 1], "reward_values": [0, 1]}, "not both"),
     ],

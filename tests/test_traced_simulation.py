@@ -8,7 +8,6 @@ from oracles import path_probabilities, random_model, random_tables
 from test_simulation import assert_mean, coin_with_an_end, random_policy
 
 import omle_jax as om
-from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.environments.returns import returns_of
 from omle_jax.environments.rollout import rollout
 from omle_jax.environments.tasks import task_of
@@ -37,7 +36,7 @@ def countdown(shown=lambda left: left, paid=lambda left, action: (left == 0) * (
         left = state["left"] - 1
         return shown(left), {"left": left}, paid(left, action), left == 0, {"ignored": 0}
 
-    return JaxEnv(reset, step, observations=4, actions=["small", "large"])
+    return om.JaxEnv(reset, step, observations=4, actions=["small", "large"])
 
 
 COUNTDOWN = countdown()
@@ -125,7 +124,7 @@ def test_a_fault_is_named_on_the_host_and_is_nan_when_traced():
 
 
 def test_constants_say_what_is_never_seen_and_never_ends():
-    env = JaxEnv(lambda key: (-1, ()), lambda key, state, a: (a, (), 0.0, False), 2, 2)
+    env = om.JaxEnv(lambda key: (-1, ()), lambda key, state, a: (a, (), 0.0, False), 2, 2)
     assert not env.first_seen and not env.spaces.ends
     assert COUNTDOWN.first_seen and COUNTDOWN.spaces.ends
 
@@ -146,7 +145,7 @@ def test_constants_say_what_is_never_seen_and_never_ends():
 )
 def test_bad_jax_environments(reset, step, message):
     with pytest.raises(ValueError, match=message):
-        JaxEnv(reset or (lambda key: (0, 0)), step or (lambda k, s, a: (a, s, 0.0, False)), 2, 2)
+        om.JaxEnv(reset or (lambda key: (0, 0)), step or (lambda k, s, a: (a, s, 0.0, False)), 2, 2)
 
 
 @pytest.mark.parametrize(

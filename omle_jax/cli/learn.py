@@ -13,10 +13,12 @@ import jax
 from omle_jax.cli import sources
 from omle_jax.cli.choices import model_class
 from omle_jax.cli.registry import make_learner, settings_of
-from omle_jax.cli.terminal import Result, facts, say
+from omle_jax.cli.terminal import SECONDS_BETWEEN_LINES, Result, facts, say
 from omle_jax.learners.driver import Metrics
 from omle_jax.learners.run import Run
+from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP, with_task
+from omle_jax.model.spaces import Spaces
 from omle_jax.model.symbols import has_reward
 from omle_jax.problems.catalogue import build
 from omle_jax.run.learning import learn, round_note
@@ -27,14 +29,13 @@ _HORIZON, _LONGEST_GYM_HORIZON = 10, 30
 _MOST_GYM_STATES = 16
 _EPISODES, _DETERMINISTIC_EPISODES = 300, 20_000
 _XI = 0.5
-_SECONDS_BETWEEN_LINES = 5.0
 
 
 class _Problem(NamedTuple):
-    """An environment, its rewards by label, and a value for the task's and the class's flags."""
+    """An environment, its labels, and a value for the task's and the class's flags."""
 
     env: Any
-    reward: dict[Any, float] | None
+    spaces: Spaces
     settings: dict[str, Any]
 
 
@@ -45,6 +46,7 @@ def run(
     seed: int,
     reward: list[str] | None,
     reward_values: str | None,
+    cost: list[str] | None,
     out: Path | None,
     resume: bool,
     quiet: bool,
@@ -56,7 +58,7 @@ def run(
     given = {flag: value for flag, value in flags.items() if value is not None and flag in used}
     values = sources.reward_list(reward_values)
     # A learner that takes no window sees one step at a time.
-    found = _open(problem, given if "window" in used else {**given, "window": 1}, reward, values)
+    found = _open(problem, given if "window" in used else {**given, "window": 1}, reward)
     episodes = _DETERMINISTIC_EPISODES if name == "deterministic" else _EPISODES
     settings = {"episodes": episodes, "xi": _XI, **found.settings, **given}
     settings = {flag: settings[flag] for flag in used if settings.get(flag) is not None}
@@ -71,8 +73,9 @@ def run(
         key=jax.random.key(seed),
         horizon=settings["horizon"],
         discount=settings["discount"],
-        reward=found.reward,
+        reward=sources.rewards_in(reward, found.spaces),
         reward_values=values,
+        cost=sources.costs_by_label(cost, found.spaces.actions),
         callback=None if quiet else _reporter(opening, settings["episodes"]),
         progress=not quiet and sys.stderr.isatty(),
         out=out,
@@ -104,27 +107,27 @@ def run(
     return Result([facts(f"Learned {problem} with {name}", rows)], fields)
 
 
-def _open(text: str, given: dict[str, Any], reward: list[str] | None, values: Any) -> _Problem:
+def _open(text: str, given: dict[str, Any], reward: list[str] | None) -> _Problem:
     horizon, path = given.get("horizon"), Path(text)
     # The name comes first, or `omle learn tiger --out tiger` could not be resumed.
     if name := sources.built_in(text):
         return _model_problem(build(name, horizon), given, reward)
     if path.expanduser().exists() or path.suffix.lower() in (".pomdp", ".omle"):
         return _model_problem(sources.open_model(text, horizon), given, reward)
-    return _gym_problem(text, horizon, reward, values)
+    return _gym_problem(text, horizon)
 
 
 def _model_problem(model: POMDP, given: dict[str, Any], pairs: list[str] | None) -> _Problem:
-    reward = sources.rewards_by_label(pairs, model.spaces.observations)
+    reward = sources.rewards_in(pairs, model.spaces)
     if reward is None and not has_reward(model):
         raise ValueError("the model has no rewards; pass --reward LABEL=X, by observation")
     horizon = given.get("horizon", model.horizon or _HORIZON)
     tasked = with_task(model, horizon, given.get("discount"), reward)
     task = {"horizon": horizon, "discount": tasked.discount}
-    return _Problem(model, reward, task | model_class(tasked, **given))
+    return _Problem(model, model.spaces, task | model_class(joint(tasked), **given))
 
 
-def _gym_problem(text: str, horizon: int | None, pairs: list[str] | None, values: Any) -> _Problem:
+def _gym_problem(text: str, horizon: int | None) -> _Problem:
     from omle_jax.environments.gym_lanes import GymLanes
 
     try:
@@ -136,16 +139,16 @@ def _gym_problem(text: str, horizon: int | None, pairs: list[str] | None, values
             f"{text!r} is no file, and {str(error).rstrip('.?')}; {sources.BUILT_IN}"
         ) from None
     with contextlib.closing(lanes):
-        observations, limit = lanes.spaces.observations, lanes.own_horizon()
+        spaces, limit = lanes.spaces, horizon or lanes.own_horizon()
     settings = {
         "horizon": min(limit or _HORIZON, _LONGEST_GYM_HORIZON),
         "discount": 1.0,
-        "states": min(max(len(observations), 2), _MOST_GYM_STATES),
+        "states": min(max(len(spaces.observations), 2), _MOST_GYM_STATES),
         "alpha": 0.0,
         "window": 1,
         "stationary": True,
     }
-    return _Problem(text, sources.rewards_by_label(pairs, observations), settings)
+    return _Problem(text, spaces, settings)
 
 
 def _as_flags(settings: dict[str, Any]) -> str:
@@ -167,7 +170,7 @@ def _reporter(opening: str, episodes: int) -> Callable[[Metrics], None]:
         nonlocal spoke
         if spoke == -math.inf:
             say(opening)
-        if time.monotonic() - spoke > _SECONDS_BETWEEN_LINES:
+        if time.monotonic() - spoke > SECONDS_BETWEEN_LINES:
             spoke = time.monotonic()
             if not sys.stderr.isatty():
                 say(f"{metrics['episodes']}/{episodes} episodes, {round_note(metrics)}")

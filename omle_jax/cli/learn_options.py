@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from omle_jax.cli.flags import (
+    Costs,
     Discount,
     Given,
     Horizon,
@@ -46,6 +47,7 @@ def learn(
     ] = None,
     reward: Rewards = None,
     reward_values: Annotated[str | None, flag("X,Y", "The rewards that can occur.")] = None,
+    cost: Costs = None,
     out: Annotated[Path | None, flag("DIR", "Keep the run, its metrics and plots here.")] = None,
     resume: Annotated[bool, switch("--resume", "Go on with the run in --out.")] = False,
     quiet: Quiet = False,

@@ -1,13 +1,13 @@
 """The commands. Each imports its work when it runs, so `--help` needs no JAX."""
 
-import os
-import warnings
 from typing import Annotated
 
 import typer
 
+from omle_jax.cli.cache import cache_compilations
 from omle_jax.cli.fit_options import fit
 from omle_jax.cli.flags import MODEL_HELP
+from omle_jax.cli.interrupts import exit_on_interrupt
 from omle_jax.cli.learn_options import learn
 from omle_jax.cli.plan_options import plan
 from omle_jax.cli.terminal import run_command
@@ -21,6 +21,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        run_command("version", {})
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, help="Show the version and CPU kernel."),
+    ] = False,
+) -> None:
+    """The flags that come before a command."""
+
+
 app.command()(learn)
 app.command()(fit)
 app.command()(plan)
@@ -38,15 +56,7 @@ def inspect(
 
 
 def main() -> None:
-    """The entry point of `omle`."""
-    _cache_compilations()
+    """Run the command that was typed."""
+    exit_on_interrupt()
+    cache_compilations()
     app(prog_name="omle")
-
-
-def _cache_compilations() -> None:
-    """Turn on JAX's persistent cache, through the variables that it reads when it is imported."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(home, "omle_jax"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    # A cache that cannot be read or written only costs time, and JAX would warn at every function.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -20,6 +20,8 @@ def save_run_plots(run: Run, folder: Path) -> list[str]:
     drawings: Drawings = {}
     if "regret" in run.history.columns:
         drawings["regret"] = partial(plots.regret, run)
+    else:
+        drawings["returns"] = partial(plots.returns, run)
     if "optimistic_value" in run.history.columns:
         drawings["optimism"] = partial(plots.optimism, run)
     if run.policy is not None:
@@ -50,14 +52,13 @@ def _saved(drawings: Drawings, folder: Path) -> list[str]:
     for name, draw in drawings.items():
         try:
             figure = draw().figure
-        except ValueError as error:
-            # The result is saved already, and is worth more than a picture of it.
-            say(f"{name}.png is left out: {error}")
-            continue
-        with replacing(folder / f"{name}.png") as file, warnings.catch_warnings():
-            # A character that the font lacks shows as a box, and would warn each time it is drawn.
-            warnings.filterwarnings("ignore", "Glyph .* missing from")
-            figure.savefig(file, format="png", dpi=150)
-        plt.close(figure)
-        names.append(f"{name}.png")
+            with replacing(folder / f"{name}.png") as file, warnings.catch_warnings():
+                # A character that the font lacks shows as a box, and would warn each time.
+                warnings.filterwarnings("ignore", "Glyph .* missing from")
+                figure.savefig(file, format="png", dpi=150)
+            names.append(f"{name}.png")
+        # The result is saved already, and is worth more than a picture of it, whatever went wrong.
+        except Exception as error:
+            say(f"{name}.png is left out: {getattr(error, 'strerror', None) or error}")
+        plt.close("all")
     return names

@@ -8,7 +8,7 @@ from typing import Any
 
 import omle_jax as om
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.spaces import Labels, show
+from omle_jax.model.spaces import Labels, Spaces, show
 from omle_jax.problems.catalogue import BUILDERS, build
 
 BUILT_IN = f"the built-in problems are {', '.join(BUILDERS)}"
@@ -49,20 +49,32 @@ def label_text(label: Hashable) -> str:
     return f"({', '.join(map(label_text, label))})" if isinstance(label, tuple) else str(label)
 
 
+def rewards_in(pairs: Sequence[str] | None, spaces: Spaces) -> dict[Any, Any] | None:
+    """Each `--reward LABEL=X` by observation or, with channels, `CHANNEL:LABEL=X` by channel."""
+    if pairs and spaces.open_observations and not spaces.observations:
+        raise ValueError("--reward cannot name observations that are found as they come; omit it")
+    if spaces.channels is None or not pairs:
+        return rewards_by_label(pairs, spaces.observations)
+    places = {
+        f"{name}:{label_text(label)}": (name, label)
+        for name, labels in spaces.channels
+        for label in labels
+    }
+    paid: dict[Any, Any] = {}
+    for text, amount in _amounts("--reward", pairs, list(places), "observations").items():
+        name, label = places[text]
+        paid.setdefault(name, {})[label] = amount
+    return paid
+
+
 def rewards_by_label(pairs: Sequence[str] | None, labels: Labels) -> dict[Any, float] | None:
     """Each `LABEL=X` as the observation that is printed so, and its reward."""
-    if not pairs:
-        return None
-    paid = {}
-    for pair in pairs:
-        text, equals, amount = pair.rpartition("=")
-        if not equals:
-            raise ValueError(f"--reward takes LABEL=X, such as goal=1, not {pair!r}")
-        label = _label(text, labels)
-        if label in paid:
-            raise ValueError(f"--reward names {text!r} more than once")
-        paid[label] = _number(amount, f"--reward {pair}")
-    return paid
+    return _amounts("--reward", pairs, labels, "observations") if pairs else None
+
+
+def costs_by_label(pairs: Sequence[str] | None, labels: Labels) -> dict[Any, float] | None:
+    """Each `LABEL=X` as the action that is printed so, and its cost."""
+    return _amounts("--cost", pairs, labels, "actions") if pairs else None
 
 
 def reward_list(text: str | None) -> list[float] | None:
@@ -72,14 +84,29 @@ def reward_list(text: str | None) -> list[float] | None:
     return [_number(part, f"--reward-values {text}") for part in text.split(",")]
 
 
-def _label(text: str, labels: Labels) -> Hashable:
+def _amounts(flag: str, pairs: Sequence[str], labels: Labels, what: str) -> dict[Any, float]:
+    amounts = {}
+    for pair in pairs:
+        text, equals, amount = pair.rpartition("=")
+        if not equals:
+            raise ValueError(
+                f"{flag} takes LABEL=X, such as {label_text(labels[0])}=1, not {pair!r}"
+            )
+        label = _label(flag, text, labels, what)
+        if label in amounts:
+            raise ValueError(f"{flag} names {text!r} more than once")
+        amounts[label] = _number(amount, f"{flag} {pair}")
+    return amounts
+
+
+def _label(flag: str, text: str, labels: Labels, what: str) -> Hashable:
     for spelling in (str, _loosely):
         found = [label for label in labels if spelling(label_text(label)) == spelling(text)]
         if len(found) > 1:
-            raise ValueError(f"--reward names {text!r}, which could be any of {show(found)}")
+            raise ValueError(f"{flag} names {text!r}, which could be any of {show(found)}")
         if found:
             return found[0]
-    raise ValueError(f"--reward names {text!r}, which is not among the observations {show(labels)}")
+    raise ValueError(f"{flag} names {text!r}, which is not among the {what} {show(labels)}")
 
 
 def _loosely(text: str) -> Any:

@@ -4,13 +4,21 @@ import contextlib
 import dataclasses
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
+from omle_jax.cli.interrupts import INTERRUPTED, interruptible
 from omle_jax.storage.strict import strict_json
 
-BAD_INPUT, INTERRUPTED = 2, 130
+BAD_INPUT = 2
+SECONDS_BETWEEN_LINES = 5.0
+
+# Set by each line on standard error.
+_spoke = threading.Event()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,16 +32,24 @@ class Result:
 def run_command(name: str, flags: dict[str, Any]) -> None:
     """Call `run` in the module `name` with the flags, and print its result or its complaint."""
     as_json = flags.pop("json", False)
+
+    def one_line(message: Warning | str, *_: Any, **__: Any) -> str:
+        return f"Warning: {_printable(_with_flags(str(message), flags))}\n"
+
+    vars(warnings)["formatwarning"] = one_line
     try:
+        command = import_module(f"omle_jax.cli.{name}")
+        silent = flags.get("quiet") or sys.stderr.isatty()
         # An environment's own printing must not end up in the result.
-        with contextlib.redirect_stdout(sys.stderr):
-            result = import_module(f"omle_jax.cli.{name}").run(**flags)
+        with interruptible(), contextlib.redirect_stdout(sys.stderr), _signs_of_life(name, silent):
+            result = command.run(**flags)
     except (ValueError, OSError, MemoryError) as error:
         cause = _with_flags(str(error), flags) or "there is not enough memory"
         say(f"Error: {cause}{_kept(error, flags)}")
         raise SystemExit(BAD_INPUT) from None
     except KeyboardInterrupt as error:
-        hint = " With --out DIR a run is kept, and --resume goes on." * ("resume" in flags)
+        unkept = "resume" in flags and not flags["out"] and hasattr(error, "run")
+        hint = " With --out DIR a run is kept, and --resume goes on." * unkept
         say(f"Interrupted{_kept(error, flags) or f'.{hint}'}")
         raise SystemExit(INTERRUPTED) from None
     _write(sys.stdout, strict_json(result.fields) if as_json else "\n\n".join(result.blocks))
@@ -41,7 +57,10 @@ def run_command(name: str, flags: dict[str, Any]) -> None:
 
 def say(text: str) -> None:
     """A line on standard error."""
-    _write(sys.stderr, text)
+    _spoke.set()
+    # A reader of the log that has gone away is no reason to lose the work.
+    with contextlib.suppress(BrokenPipeError):
+        _write(sys.stderr, text)
 
 
 def facts(title: str, rows: Mapping[str, Any]) -> str:
@@ -64,6 +83,27 @@ def grid(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], label
 
     body = ["".join(f"  {padded(cell, i)}" for i, cell in enumerate(line)) for line in lines]
     return "\n".join([title, *body])
+
+
+@contextlib.contextmanager
+def _signs_of_life(name: str, silent: Any) -> Iterator[None]:
+    """Where no bar can be drawn, break each long silence with the time spent."""
+    over, began = threading.Event(), time.monotonic()
+
+    def watch() -> None:
+        while not over.wait(SECONDS_BETWEEN_LINES):
+            if not (silent or _spoke.is_set()):
+                say(f"omle {name}: working, {time.monotonic() - began:,.0f} s so far")
+            _spoke.clear()
+
+    _spoke.clear()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
 
 
 def _write(stream: Any, text: str) -> None:

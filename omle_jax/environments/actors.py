@@ -28,7 +28,6 @@ def check_agent(agent: Any) -> None:
     if isinstance(agent, Policy) or not (hasattr(agent, "start") and hasattr(agent, "act")):
         return check_policy(agent, 1)
     try:
-        inspect.signature(agent.start).bind()
         inspect.signature(agent.act).bind(None, None, reward=None, key=None)
     except TypeError:
         raise ValueError(

@@ -14,7 +14,7 @@ from omle_jax.environments.actors import Agent, check_agent
 from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.environments.lanes import ModelLane
 from omle_jax.environments.player import Player
-from omle_jax.environments.returns import costs_of, episode_returns as episode_returns
+from omle_jax.environments.returns import costs_of
 from omle_jax.environments.rollout import rollout
 from omle_jax.environments.source import open_environment
 from omle_jax.environments.tabular import Simulator, agent_spaces

@@ -1,12 +1,29 @@
 """Replaces a file all at once, or not at all."""
 
 import contextlib
+import errno
+import functools
 import os
 import secrets
-import shutil
-from collections.abc import Iterator
+import stat
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0)  # seconds
+
+
+def patiently(operation: Callable[..., Any], *arguments: Any) -> Any:
+    """Try again for a moment what is refused, as it is while another program holds a file open."""
+    for pause in _PAUSES:
+        try:
+            return operation(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EBUSY):
+                raise
+        time.sleep(pause)
+    return operation(*arguments)
 
 
 @contextlib.contextmanager
@@ -21,13 +38,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     temporary = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("xb") as file:
+        mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+        # It is never open to more people than the old file was, even if chmod is refused.
+        opener = functools.partial(os.open, mode=0o666 if mode is None else mode)
+        with patiently(functools.partial(open, opener=opener), temporary, "xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
+        if mode is not None:
+            with contextlib.suppress(OSError):
+                os.chmod(temporary, mode)
+        patiently(os.replace, temporary, target)
     except OSError as error:
         kept = "; the file that was there is unchanged" if target.exists() else ""
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}{kept}") from None

@@ -38,3 +38,12 @@ def legend(ax: "Axes", entries: Sequence[tuple[Any, str]]) -> None:
     box = ax.legend([artist for artist, _ in entries], ["-"] * len(entries), fontsize="small")
     for text, (_, name) in zip(box.get_texts(), entries, strict=True):
         text.set(text=name, **AS_TYPED)
+
+
+def finish(ax: "Axes", across: str, up: str) -> None:
+    """Name the axes of a curve over counts, and give it a grid."""
+    ax.set(xlabel=across, ylabel=up)
+    ax.grid(alpha=0.25)
+    if ax.get_xscale() == ax.get_yscale() == "linear":
+        ax.locator_params(axis="x", integer=True)
+        ax.ticklabel_format(useOffset=False)

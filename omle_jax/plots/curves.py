@@ -1,51 +1,14 @@
 """Curves over the rounds of a run and the iterations of a fit."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from omle_jax.learners.run import History
-from omle_jax.plots.canvas import axes, legend
+from omle_jax.plots.canvas import axes, finish, legend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_MARKS = "os^DvPX"
-
-
-def regret(runs: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """Cumulative regret, in the rewards' units, against episodes.
-
-    Args:
-        runs: A run or its history; a list of them over seeds, drawn as the median with a band
-            between the quartiles, as far as the shortest goes; or a mapping from a name to either.
-            Where the optimum was not certified, a dashed line gives the upper end of the range.
-        ax: The axes to draw on. Left out, a new figure's.
-    """
-    named = isinstance(runs, Mapping)
-    groups = {name: _regrets(group) for name, group in (runs if named else {"": runs}).items()}
-    if not groups:
-        raise ValueError("there are no runs to plot")
-    ax = axes(ax)
-    entries = []
-    for place, (name, (episodes, low, high)) in enumerate(groups.items()):
-        (line,) = ax.plot(episodes, np.median(low, 0))
-        if len(groups) > 1:
-            # Learners that never succeed share one line, and staggered marks show them all.
-            first = 0.2 * (place + 1) / len(groups)
-            line.set(marker=_MARKS[place % len(_MARKS)], markersize=5, markevery=(first, 0.2))
-        entries.append((line, str(name)))
-        if len(low) > 1:
-            quartiles = np.quantile(low, [0.25, 0.75], axis=0)
-            ax.fill_between(episodes, *quartiles, color=line.get_color(), alpha=0.2, linewidth=0)
-        if (high - low).max() > 1e-3 * max(1, high.max()):
-            ax.plot(episodes, np.median(high, 0), "--", color=line.get_color(), linewidth=1)
-    banded = any(len(low) > 1 for _, low, _ in groups.values())
-    _finish(ax, "episodes", "cumulative regret" + " (median and quartiles)" * banded)
-    if named:
-        legend(ax, entries)
-    return ax
 
 
 def optimism(run: Any, *, ax: "Axes | None" = None) -> "Axes":
@@ -57,7 +20,9 @@ def optimism(run: Any, *, ax: "Axes | None" = None) -> "Axes":
         run: A run of an optimistic learner, or its history.
         ax: The axes to draw on. Left out, a new figure's.
     """
-    history = _history(run, "optimistic_value", "only optimistic learners, such as OMLE, record it")
+    history = history_of(
+        run, "optimistic_value", "only optimistic learners, such as OMLE, record it"
+    )
     played = ("value", "true value") if "value" in history.columns else ("return", "mean return")
     ax = axes(ax)
     entries = [
@@ -67,7 +32,7 @@ def optimism(run: Any, *, ax: "Axes | None" = None) -> "Axes":
     if "optimal_value" in history.columns:
         best = history["optimal_value"][-1]
         entries.append((ax.axhline(best, color="black", linestyle="--", linewidth=1), "optimum"))
-    _finish(ax, "episodes", "expected return")
+    finish(ax, "episodes", "expected return")
     legend(ax, entries)
     return ax
 
@@ -102,12 +67,13 @@ def fit_progress(fitted: Any, *, ax: "Axes | None" = None) -> "Axes":
         if span > 1e-6 * abs(top):
             ax.set_ylim(top - 1.15 * span, top + 0.05 * span)
     returned = ax.axhline(score, color="black", linestyle="--", linewidth=1)
-    _finish(ax, "iterations", "log-likelihood")
+    finish(ax, "iterations", "log-likelihood")
     legend(ax, [*entries, (returned, f"model returned: {score:,.2f}")])
     return ax
 
 
-def _history(run: Any, column: str, why_absent: str) -> History:
+def history_of(run: Any, column: str, why_absent: str) -> History:
+    """The history of a run, which must have a column."""
     history = getattr(run, "history", run)
     if not isinstance(history, History):
         raise ValueError(f"expected a run or its history, not a {type(run).__name__}")
@@ -116,36 +82,3 @@ def _history(run: Any, column: str, why_absent: str) -> History:
     if column not in history.columns:
         raise ValueError(f"the history has no {column}; {why_absent}")
     return history
-
-
-def _regrets(runs: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Episode counts `[E]`, and both ends of each run's regret at them, `[runs, E]`."""
-    histories = [
-        _history(run, "regret", "it is known only when the environment is a model")
-        for run in (runs if isinstance(runs, list | tuple) else [runs])
-    ]
-    if not histories:
-        raise ValueError("there are no runs to plot")
-    counts = [np.append(0, history["episodes"]) for history in histories]
-    episodes = np.unique(np.concatenate(counts))
-    episodes = episodes[episodes <= min(count[-1] for count in counts)]
-
-    def at_episodes(column: str) -> np.ndarray:
-        return np.array(
-            [
-                np.interp(
-                    episodes, count, np.append(0, h[column if column in h.columns else "regret"])
-                )
-                for count, h in zip(counts, histories, strict=True)
-            ]
-        )
-
-    return episodes, at_episodes("regret"), at_episodes("regret_high")
-
-
-def _finish(ax: "Axes", across: str, up: str) -> None:
-    ax.set(xlabel=across, ylabel=up)
-    ax.grid(alpha=0.25)
-    if ax.get_xscale() == ax.get_yscale() == "linear":
-        ax.locator_params(axis="x", integer=True)
-        ax.ticklabel_format(useOffset=False)

@@ -12,7 +12,7 @@ from omle_jax.base.arrays import is_traced, replaced
 from omle_jax.base.checks import check_count, check_key, check_memory
 from omle_jax.environments.simulation import under_jit
 from omle_jax.environments.source import open_environment
-from omle_jax.inference.sharding import checked_mesh
+from omle_jax.inference.sharding import checked_mesh, spans_processes
 from omle_jax.learners.budget import check_learner
 from omle_jax.learners.driver import Metrics, Progress, drive
 from omle_jax.learners.protocol import Learner
@@ -100,11 +100,18 @@ def learn(
     with contextlib.ExitStack() as stack:
         stack.callback(environment.close)
         task = replaced(environment.task, mesh=mesh)
+        if task.spaces.open_observations and spans_processes(mesh):
+            raise ValueError(
+                "observations that are found as they come cannot be shared between processes; use "
+                "a mesh within one process, or a wrapper that gives a Discrete space"
+            )
         size = _BYTES_PER_STEP * episodes * (task.horizon + 1)
         check_memory(f"keeping {episodes:,} episodes of {task.horizon:,} actions", size)
         folder = None
         if out is not None:
-            settings = run_settings(env, learner, task, key)
+            settings = run_settings(
+                env if environment.gymnasium is None else environment.gymnasium, learner, task, key
+            )
             folder = stack.enter_context(open_folder(out, settings, mesh, resume))
             if folder.finished is not None:
                 return folder.finished
@@ -136,7 +143,10 @@ def learn(
 def round_note(metrics: Metrics) -> str:
     """A round in a few words, to stand beside the count of episodes."""
     names = [name for name in ("return", "regret") if name in metrics]
-    return ", ".join(f"{name} {metrics[name]:,.2f}" for name in names)
+    parts = [f"{name} {metrics[name]:,.2f}" for name in names]
+    if "states" in metrics:
+        parts.append(f"states {metrics['states']:,.0f}")
+    return ", ".join(parts)
 
 
 def _opened(run: Run, task: Task) -> Run:

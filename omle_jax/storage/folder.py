@@ -11,11 +11,12 @@ import numpy as np
 from jax import process_index
 from jax.sharding import Mesh
 
-from omle_jax.formats.atomic import replacing
+from omle_jax.formats.atomic import patiently, replacing
 from omle_jax.inference.sharding import gathered, spans_processes
 from omle_jax.learners.driver import Progress
 from omle_jax.learners.run import History, Run
 from omle_jax.storage.archive import MODEL_FILE, RUN_FILE, read_archive, write_archive
+from omle_jax.storage.lock import claimed_folder, make_folder as make_folder
 from omle_jax.storage.settings import Settings, differences
 from omle_jax.storage.states import decode_state, encode_state
 from omle_jax.storage.strict import strict_json
@@ -76,7 +77,7 @@ class RunFolder:
             self._writing += time.monotonic() - began
         file = self.path / METRICS_FILE
         try:
-            with file.open("ab") as lines:
+            with patiently(file.open, "ab") as lines:
                 lines.write(_line(self.progress.rows[-1]))
         except OSError as error:
             raise OSError(error.errno, f"cannot write {file}: {error.strerror}") from None
@@ -125,10 +126,9 @@ def open_folder(
     path = root / f"process-{process_index()}" if shared else root
     if (root / RUN_FILE if shared else root / "process-0" / RUN_FILE).exists():
         raise ValueError(f"the run in {root} has another number of processes; use another folder")
-    if (root / MODEL_FILE).exists():
-        raise ValueError(f"{root} holds a fitted model; use another folder")
-    make_folder(path)
-    with _locked(path):
+    with claimed_folder(path):
+        if (root / MODEL_FILE).exists():
+            raise ValueError(f"{root} holds a fitted model; use another folder")
         held = [path / name for name in (RUN_FILE, METRICS_FILE)]
         if not resume and any(file.exists() and file.stat().st_size for file in held):
             raise ValueError(
@@ -138,40 +138,6 @@ def open_folder(
         folder = RunFolder(path, settings, mesh)
         folder.restore()
         yield folder
-
-
-def make_folder(path: Path) -> None:
-    """Make a folder for results, before any work goes into them."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except FileExistsError:
-        raise ValueError(f"{path} is a file; give a folder for the results") from None
-    except OSError as error:
-        raise ValueError(f"cannot make the folder {path}: {error.strerror}") from None
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Keep other runs out, where the file system can. A kill releases the lock."""
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    handle = os.open(path, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another run is writing to {path} now; use another folder") from None
-        except OSError:
-            pass
-        yield
-    finally:
-        # Closing alone would leave the lock with any process that was forked meanwhile.
-        with contextlib.suppress(OSError):
-            fcntl.flock(handle, fcntl.LOCK_UN)
-        os.close(handle)
 
 
 def _line(row: dict[str, Any]) -> bytes:

@@ -13,6 +13,7 @@ import numpy as np
 
 from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.keys import seed_of
+from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.inference.sharding import spans_processes
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task
@@ -21,10 +22,14 @@ Settings = dict[str, str]
 
 _DEEPEST = 8  # a user's object may refer to itself
 _LONGEST = 60
+# Fields that the first release lacked count only when set, so that its checksums still match.
+_LATER_FIELDS = {"cost", "first_unseen", "channels", "open_observations", "open_rewards"}
+# Wrappers that only watch an environment.
+_PASSIVE = ("OrderEnforcing", "PassiveEnvChecker", "Record", "Render", "HumanRendering")
 
 
 def run_settings(env: Any, learner: Any, task: Task, key: Any) -> Settings:
-    """Everything that decides a run's result."""
+    """Everything that decides a run's result. A Gymnasium environment is made, and not an id."""
     given = {
         "learner": learner,
         "episodes": task.episodes,
@@ -34,12 +39,13 @@ def run_settings(env: Any, learner: Any, task: Task, key: Any) -> Settings:
         "actions": task.spaces.actions,
         "reward": task.reward,
         "reward_values": task.spaces.rewards,
+        "cost": task.cost,
         "key (the seed)": seed_of(key),
         "precision": float_type().name,
         "processes": jax.process_count() if spans_processes(task.mesh) else 1,
     }
     pairs = [pair for name, value in given.items() for pair in _described(name, value, _DEEPEST)]
-    return {"environment": _environment(env), **dict(pairs)}
+    return {"environment": _environment(env), **_wrappers(env), **dict(pairs)}
 
 
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
@@ -55,8 +61,8 @@ def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 def _environment(env: Any) -> str:
     if isinstance(env, POMDP):
         return _text(replaced(env, horizon=None, discount=None), _DEEPEST)
-    if isinstance(env, str):
-        return env.rpartition(":")[2]
+    if isinstance(env, JaxEnv):
+        return _text(env, _DEEPEST)
     import gymnasium
 
     bare, spec = env.unwrapped, env.unwrapped.spec
@@ -71,6 +77,24 @@ def _environment(env: Any) -> str:
         and name != "render_mode"
     ]
     return " ".join([spec.id, *chosen])
+
+
+def _wrappers(env: Any) -> Settings:
+    if isinstance(env, POMDP | JaxEnv):
+        return {}
+    from omle_jax.environments.gym_wrappers import wrapper_stacks
+
+    def described(wrapper: Any) -> str:
+        # Gymnasium's own wrappers keep their arguments here. Another's attributes may be its state.
+        given = vars(wrapper).get("_saved_kwargs", {})
+        texts = [f"{name}={_text(given[name], _DEEPEST)}" for name in sorted(given)]
+        return f"{type(wrapper).__name__}({', '.join(texts)})"
+
+    stacks = [
+        ", ".join(described(one) for one in stack if not type(one).__name__.startswith(_PASSIVE))
+        for stack in wrapper_stacks(env)
+    ]
+    return {"environment's wrapping": " or ".join(dict.fromkeys(stacks)) or "none"}
 
 
 def _described(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
@@ -123,7 +147,9 @@ def _arguments(value: Any) -> dict[str, Any]:
         names = [field.name for field in dataclasses.fields(value) if field.init]
     else:
         names = list(inspect.signature(type(value).__init__).parameters)[1:]
-    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    found = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    unset = {name for name in _LATER_FIELDS if found.get(name) is None or found[name] is False}
+    return {name: item for name, item in found.items() if name not in unset}
 
 
 def _checksum(content: bytes) -> str:

@@ -20,6 +20,9 @@ from omle_jax.model.spaces import TypedLabels
 
 Arrays = dict[str, np.ndarray]
 
+# Raised when what a learner's state means changes, so that older ones are replayed.
+_LAYOUT = 2
+
 _COLLECTIONS: dict[str, Any] = {
     kind.__name__: kind for kind in (tuple, list, TypedLabels, dict, OrderedDict)
 }
@@ -46,7 +49,7 @@ def decode_state(saved: Any, arrays: Mapping[str, np.ndarray], mesh: Mesh | None
 
 
 def _writer(mesh: Mesh | None) -> dict[str, Any]:
-    return {"version": __version__, "mesh": mesh is not None}
+    return {"version": __version__, "layout": _LAYOUT, "mesh": mesh is not None}
 
 
 def _encoded(value: Any, arrays: Arrays) -> Any:
