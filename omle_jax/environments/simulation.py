@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 
 from omle_jax.base.arrays import is_traced, namespace
 from omle_jax.base.checks import check_count, check_discount, check_key, check_memory
+from omle_jax.base.compilation import under_jit
 from omle_jax.environments.actors import Agent, check_agent
 from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.environments.lanes import ModelLane
@@ -98,11 +98,6 @@ def simulate(
         check_memory(f"playing {episodes:,} episodes", 8 * _BYTES_PER_STEP * episodes)
         environment.play(policy, episodes, key, played)
     return _less_cost(played[0], environment.task.cost)
-
-
-def under_jit() -> bool:
-    """Whether the caller is being compiled, though its arguments may all be constants."""
-    return is_traced(jax.device_put(np.int32(0)))
 
 
 def _in_model(model: POMDP, who: Any, episodes: int, key: Any, reward_values: Any) -> Episodes:

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from omle_jax.base.arrays import is_traced, replaced
 from omle_jax.base.checks import check_count, check_key, check_memory
-from omle_jax.environments.simulation import under_jit
+from omle_jax.base.compilation import under_jit
 from omle_jax.environments.source import open_environment
 from omle_jax.inference.sharding import checked_mesh, spans_processes
 from omle_jax.learners.budget import check_learner
