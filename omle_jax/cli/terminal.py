@@ -127,7 +127,7 @@ def _with_flags(message: str, flags: Mapping[str, Any]) -> str:
             return found[0]
         return f"--{name.replace('_', '-')} {'' if value == 'True' else value}".rstrip()
 
-    return re.sub(r"(?<![^\s(])([a-z_]+)=([\w\"]*)", flag, message)
+    return re.sub(r"(?<![^\s(])([a-z_]+)=(\[\]|[\w\"]*)", flag, message)
 
 
 def _kept(error: BaseException, flags: Mapping[str, Any]) -> str:
