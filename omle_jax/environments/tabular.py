@@ -94,17 +94,19 @@ class Simulator:
     def _fill(
         self, data: Episodes, rows: np.ndarray, controller: Controller, rng: np.random.Generator
     ) -> None:
+        observations, taken, earned = data.observations, data.actions, data.rewards
+        horizon = taken.shape[1]
         states, seen = self.start(len(rows), rng)
-        data.observations[rows, 0] = seen
+        observations[rows, 0] = seen
         nodes = controller.start(seen)
-        for step in range(data.width):
+        for step in range(horizon):
             actions = controller.act(step, nodes)
             states, (seen, paid, rewards, ended) = self.step(step, states, actions, rng)
-            data.actions[rows, step] = actions
-            data.observations[rows, step + 1] = seen
-            if data.rewards is not None:
-                data.rewards[rows, step] = rewards
-            if step == data.width - 1:
+            taken[rows, step] = actions
+            observations[rows, step + 1] = seen
+            if earned is not None:
+                earned[rows, step] = rewards
+            if step == horizon - 1:
                 return
             nodes = controller.advance(step, nodes, actions, seen, paid)
             if ended.any():

@@ -24,15 +24,13 @@ def progress_bar(description: str, total: int | None, show: bool | None) -> Iter
         total: The value of `completed` at the end, or None if that is not known.
         show: True or False. None shows the bar only in a terminal or a notebook.
     """
-    check_show(show)
-    from rich import progress
-    from rich.console import Console
-    from rich.table import Column
-
-    console = Console(stderr=True)
-    if not (console.is_jupyter or console.is_terminal if show is None else show):
+    console = _console(check_show(show))
+    if console is None:
         yield lambda completed, note="": None
         return
+    from rich import progress
+    from rich.table import Column
+
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(bar_width=20),
@@ -52,6 +50,16 @@ def progress_bar(description: str, total: int | None, show: bool | None) -> Iter
             draw()
 
         yield update
+
+
+def _console(show: bool | None) -> Any:
+    """Where the bar is drawn, or None if it is not."""
+    if show is False:
+        return None
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    return console if show or console.is_jupyter or console.is_terminal else None
 
 
 @contextlib.contextmanager
