@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <initializer_list>
+#include <memory>
 #include <vector>
 
 #include "task.h"
@@ -42,8 +43,10 @@ const InstructionSet kInstructions = []() -> InstructionSet {
 }();
 
 // In vector operations, of which a core does a few in a nanosecond.
-constexpr Size kLeastShare = 400'000, kLeastForThreads = 200'000;
-constexpr Size kMostTasks = 64;  // for one set of episodes, unless it has more groups of models
+constexpr Size kLeastShare = 1'200'000, kLeastForThreads = 400'000;
+constexpr Size kMostShares = 64;
+constexpr Size kSampled = 512;        // episodes from which the work is judged
+constexpr Size kKeptBytes = 1 << 25;  // of a thread's memory, between calls
 
 struct Call {
   Shape shape;
@@ -59,18 +62,20 @@ Size add_shares(Task<Real> task, const Loops<Real>& loops, Size groups,
                 std::vector<Task<Real>>& tasks) {
   const Shape& shape = *task.shape;
   auto cost = [&](Size n) { return task.needs(n) ? task.episodes.steps(n) + 2 : 0; };
-  const Size count = task.end, vectors = loops.row / loops.lanes;
+  const Size count = task.end, stride = count / kSampled + 1, vectors = loops.row / loops.lanes;
   Size steps = 0, shares = 1;
-  for (Size n = 0; n < count; ++n) steps += cost(n);
+  for (Size n = 0; n < count; n += stride) steps += cost(n);
   const Size work =
-      steps * (3 * shape.states * vectors + (30 + 10 * vectors) * shape.channels.size());
-  // Each share lays out the tables for itself, and has a gradient of its own.
-  const Size least = std::max(kLeastShare, 100 * task.models * shape.size());
-  while (2 * shares * least <= work && 2 * shares * groups <= kMostTasks) shares *= 2;
+      steps * stride * (3 * shape.states * vectors + (20 + 10 * vectors) * shape.channels.size());
+  // Each share lays out the tables for itself, so the shares grow in size as well as in number.
+  const Size setup = 200 * task.models * shape.size();
+  while (shares < kMostShares &&
+         2 * shares * std::max(setup, shares * groups * kLeastShare) <= work)
+    shares *= 2;
   for (Size share = 1, n = 0, taken = 0; share <= shares; ++share) {
-    task.begin = n;
-    while (share < shares && n < count && taken * shares < steps * share) taken += cost(n++);
-    task.end = share < shares ? n : count;
+    task.begin = std::min(n, count);
+    for (; n < count && taken * shares < steps * share; n += stride) taken += cost(n);
+    task.end = share < shares ? std::min(n, count) : count;
     if (task.end > task.begin) tasks.push_back(task);
   }
   return work;
@@ -120,7 +125,6 @@ ffi::Error run(ffi::ThreadPool& pool, const Call& call) {
   const Size helpers =
       work < kLeastForThreads ? 0 : std::min<Size>(pool.num_threads(), tasks.size()) - 1;
   const bool succeeded = run_all(pool, helpers, tasks.size(), [&](Size index) {
-    static thread_local Worker<Real> worker;
     Task<Real>& task = tasks[index];
     if (wants_gradient && task.begin > 0) {
       spares[index].resize(task.models * shape.size());
@@ -128,12 +132,10 @@ ffi::Error run(ffi::ThreadPool& pool, const Call& call) {
     } else if (wants_gradient) {
       task.gradient.zip(task.gradient, shape, task.models, [](Real& entry, Real) { entry = 0; });
     }
-    try {
-      worker.run(task, loops);
-    } catch (...) {
-      worker = {};
-      throw;
-    }
+    static thread_local std::unique_ptr<Worker<Real>> kept;
+    auto worker = kept ? std::move(kept) : std::make_unique<Worker<Real>>();
+    worker->run(task, loops);
+    if (worker->bytes() < kKeptBytes) kept = std::move(worker);
   });
   if (!succeeded) return {ffi::ErrorCode::kResourceExhausted, "the likelihood ran out of memory"};
 

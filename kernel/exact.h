@@ -32,9 +32,7 @@ struct Wide {
     if (exponent == power) return fraction;
     return std::ldexp(fraction, 512 * static_cast<int>(std::clamp<Size>(exponent - power, -4, 4)));
   }
-  double log() const {
-    return std::log(fraction) + std::log(0x1p512) * static_cast<double>(exponent);
-  }
+  double log() const { return std::log(fraction) + 512 * kLog2 * static_cast<double>(exponent); }
 };
 
 template <class Real>
@@ -88,9 +86,9 @@ class Exact {
     task_.episodes.typed([&](auto* first, auto* symbols, auto* actions) {
       const Size at = episode * task_.episodes.length + step;
       code = step < 0 ? first[episode * channels + c] : symbols[at * channels + c];
-      if (step >= 0) action = shape_.clamped_action(actions[at]);
+      if (step >= 0) action = at_most(actions[at], shape_.actions - 1);
     });
-    channel.columns_of(channel.clamped(code), columns_);
+    channel.columns_of(at_most(code, channel.blank()), columns_);
     const bool moves = step >= 0 && c == 0, by_move = moves && shape_.by_move();
     const Real* table = step < 0 ? tables_.first : tables_.emission;
     const Size stride = step < 0 ? shape_.first_columns : shape_.columns;

@@ -1,4 +1,5 @@
-// Views of a call's arrays. Every index from the episodes is clamped here, and nowhere else.
+// Views of a call's arrays. Nothing checks the episodes beforehand, so every length is read through
+// `Episodes::steps`, and every code and action through `at_most`.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +10,9 @@
 
 namespace omle {
 
+// The index, or `last` if it is larger or negative.
+inline Size at_most(Size index, Size last) { return std::min<std::uint64_t>(index, last); }
+
 // One emission table among those that share the last axis. Its symbols have three parts, such as
 // observation, reward and ending. A code is a number in base `radix`, in which a digit equal to
 // `size` means that the part was not observed. The last code means that nothing was.
@@ -18,7 +22,6 @@ struct Channel {
 
   Size columns() const { return size[0] * size[1] * size[2]; }
   Size blank() const { return radix[0] * radix[1] * radix[2] - 1; }
-  Size clamped(Size code) const { return std::min<std::uint64_t>(code, blank()); }
 
   // The columns whose sum is a code's probability. The blank has none, and probability 1.
   void columns_of(Size code, std::vector<Size>& result) const {
@@ -55,6 +58,11 @@ struct Shape {
   std::vector<Channel> first_channels, channels;
 
   bool by_move() const { return origins > 1; }
+  Size longest() const { return std::max(steps, emission_steps); }
+  Size codes() const { return channels.back().code + channels.back().blank() + 1; }
+  Size first_codes() const {
+    return first_channels.back().code + first_channels.back().blank() + 1;
+  }
   Size first_size() const { return states * first_columns; }
   Size transition_size() const { return steps * actions * states * states; }
   Size emission_size() const {
@@ -62,7 +70,6 @@ struct Shape {
   }
   Size size() const { return states + first_size() + transition_size() + emission_size(); }
 
-  Size clamped_action(Size action) const { return std::min<std::uint64_t>(action, actions - 1); }
   Size transition_at(Size step, Size action) const {
     return (std::min(step, steps - 1) * actions + action) * states * states;
   }
@@ -146,9 +153,10 @@ struct Task {
     return needed;
   }
 
-  void record(Size model, Size episode, double score) {
+  // Stores a score if they are wanted, and returns its part of the total.
+  double record(Size model, Size episode, double score) const {
     if (scores) scores[model * score_stride + episode] = static_cast<Real>(score);
-    if (const Real w = weight(model, episode); w != 0) totals[model] += w * score;
+    return weight(model, episode) == 0 ? 0 : weight(model, episode) * score;
   }
 };
 

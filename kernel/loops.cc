@@ -1,198 +1,138 @@
 // The forward and backward loops, compiled once for each instruction set as namespace OMLE_ISA.
 #include "loops.h"
 
-#include "vectors.h"
+#include "products.h"
 
 namespace omle::OMLE_ISA {
 namespace {
 
 // A row is kCount vectors, or if kTiled any number of chunks of kCount vectors.
 template <class Real, int kLanes, int kGroup, int kCount, bool kTiled>
-struct Kernel : Vectors<Real, kLanes, kGroup> {
-  using V = Vectors<Real, kLanes, kGroup>;
-  using Vector = typename V::Vector;
-  using V::add, V::all, V::load, V::max, V::min, V::spread, V::store;
+struct Kernel : Products<Real, kLanes, kGroup, kCount> {
+  using P = Products<Real, kLanes, kGroup, kCount>;
+  using Vector = typename P::Vector;
+  using P::add, P::all, P::load, P::max, P::min, P::spread, P::store, P::kChunk;
 
-  static constexpr int kChunk = kCount * kLanes, kChunkStates = kChunk / kGroup;
-  static constexpr int kFitting = (kRegisters - kCount - 1) / kCount;  // rows of sums in registers
-  static constexpr int kTileRows = kFitting < 8 ? kFitting : 8;
   // The floor is more than underflow can take from a message, which so stays an upper bound. The
   // cap keeps an untrusted message finite, so that a weight of 0 removes it.
   static constexpr Real kFloor = std::numeric_limits<Real>::min() * Real{0x1p16};
   static constexpr Real kCap = 2 * kTrusted<Real>;
 
-  static OMLE_INLINE Size row_of(int row) { return kTiled ? row : kChunk; }
+  static OMLE_INLINE Size row_of(const Segment<Real>& g) { return kTiled ? g.row : kChunk; }
 
-  // out = in × matrix, for one short row. Odd and even states are summed apart, for latency.
-  static OMLE_INLINE void multiply(const Real* in, const Real* matrix, int states, Real* out) {
-    constexpr int kChains = kCount <= 2 && kChunkStates % 2 == 0 ? 2 : 1;
-    Vector sums[kChains][kCount];
-    OMLE_UNROLL
-    for (int s = 0; s < kChunkStates; ++s) {
-      if (s > kChunkStates / 2 && s % 2 == 0 && s >= states) break;
-      const Vector left = spread(in + s * kGroup);
-      OMLE_UNROLL
-      for (int v = 0; v < kCount; ++v) {
-        const Vector term = left * load(matrix + s * kChunk + v * kLanes);
-        sums[s % kChains][v] = s < kChains ? term : sums[s % kChains][v] + term;
+  template <bool kMoves, bool kEmits>
+  static OMLE_INLINE void forward_stage(const Segment<Real>& g, Size first, int live) {
+    const Size row = row_of(g);
+    Real *before = g.beliefs + first * row, *after = before + g.width * row;
+    Real* predicted = !kMoves ? before : kEmits ? g.predictions + first * row : after;
+    if constexpr (kMoves && kTiled)
+      P::multiply_tiles(g, first, live, g.matrices, before, predicted);
+    for (Size i = 0, at = 0; i < live; ++i, at += row) {
+      const Real* emitted = kEmits ? g.emissions + g.emission[first + i] * row : nullptr;
+      if constexpr (kMoves && !kTiled) {
+        P::multiply(before + at, g.matrices + g.matrix[first + i] * P::kMatrix, g.states,
+                    predicted + at);
       }
-    }
-    OMLE_UNROLL
-    for (int v = 0; v < kCount; ++v) {
-      store(out + v * kLanes, kChains == 1 ? sums[0][v] : sums[0][v] + sums[kChains - 1][v]);
+      auto mass = [&](Size j) {
+        return kEmits ? load(predicted + at + j) * load(emitted + j) : load(predicted + at + j);
+      };
+      Vector total = mass(0);
+      for (Size j = kLanes; j < row; j += kLanes) total += mass(j);
+      const Vector scale = P::scale(P::sum(total));
+      for (Size j = 0; j < row; j += kLanes) store(after + at + j, mass(j) * scale);
+      P::store_group(g.scales + (first + i) * kGroup, scale);
+      add(g.exponents + i * kLanes, P::exponent(scale));
+      store(g.largest + i * kLanes, max(scale, load(g.largest + i * kLanes)));
     }
   }
 
-  // The same for `count` long rows, which share each load of the matrix.
-  template <int kRows = kTileRows>
-  static void multiply_tile(const Real* in, const Real* matrix, int states, Size row,
-                            const std::int32_t* episodes, int count, Real* out) {
-    if constexpr (kRows > 1) {
-      if (count < kRows)
-        return multiply_tile<kRows - 1>(in, matrix, states, row, episodes, count, out);
-    }
-    const Real* left[kRows];
-    OMLE_UNROLL
-    for (int r = 0; r < kRows; ++r) left[r] = in + episodes[r] * row;
-    for (Size column = 0; column < row; column += kChunk) {
-      Vector sums[kRows][kCount] = {};
-      const Real* right = matrix + column;
-      for (int s = 0; s < states; ++s, right += row) {
-        OMLE_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          const Vector factor = spread(left[r] + s);
-          OMLE_UNROLL
-          for (int v = 0; v < kCount; ++v) sums[r][v] += factor * load(right + v * kLanes);
+  template <bool kMoves, bool kEmits>
+  static OMLE_INLINE void backward_stage(const Segment<Real>& g, Size first, int live) {
+    const Size row = row_of(g);
+    Real *before = g.beliefs + first * row, *slopes = g.predictions + first * row;
+    const Real* predicted = kMoves ? slopes : before;
+    Real* earlier = kMoves ? slopes : g.messages;
+    for (Size i = 0, at = 0; i < live; ++i, at += row) {
+      const Size emission = kEmits ? g.emission[first + i] * row : 0;
+      const Vector scale = spread(g.scales + (first + i) * kGroup);
+      const Vector weight = spread(g.weights + i * kGroup);
+      Vector largest = load(g.largest + i * kLanes);
+      for (Size j = 0; j < row; j += kLanes) {
+        Vector message = min((load(g.messages + at + j) + kFloor) * scale, all(kCap));
+        largest = max(message, largest);
+        if constexpr (kEmits) {
+          add(g.emission_gradients + emission + j, load(predicted + at + j) * weight * message);
+          message *= load(g.emissions + emission + j);
         }
+        store(earlier + at + j, message);
+        if constexpr (kMoves && kTiled) store(before + at + j, load(before + at + j) * weight);
       }
-      OMLE_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        OMLE_UNROLL
-        for (int v = 0; v < kCount; ++v)
-          store(out + episodes[r] * row + column + v * kLanes, sums[r][v]);
-      }
-    }
-  }
-
-  // Multiplies the row of every episode of a stage by that episode's matrix.
-  static OMLE_INLINE void multiply_all(const Segment<Real>& g, int stage, const Real* matrices,
-                                       const Real* in, Real* out) {
-    const Size row = row_of(g.row), size = row * (row / kGroup), first = Size{stage} * g.width;
-    const std::int32_t* matrix = g.matrix + first;
-    const int live = g.stages[stage].live;
-    if constexpr (kTiled) {
-      const std::int32_t* order = g.order + first;
-      for (int i = 0, end = 0; i < live;) {
-        const int shared = matrix[order[i]];
-        while (end < live && matrix[order[end]] == shared) ++end;
-        const int tiles = (end - i + kTileRows - 1) / kTileRows, count = (end - i) / tiles;
-        multiply_tile(in, matrices + shared * size, g.states, row, order + i, count, out);
-        i += count;
-      }
-    } else {
-      for (Size i = 0; i < live; ++i) {
-        multiply(in + i * row, matrices + matrix[i] * size, g.states, out + i * row);
+      store(g.largest + i * kLanes, largest);
+      if constexpr (kMoves && !kTiled) {
+        const Size matrix = g.matrix[first + i] * P::kMatrix;
+        P::add_outer_product(before + at, slopes + at, weight, g.states,
+                             g.matrix_gradients + matrix);
+        P::multiply(slopes + at, g.transposes + matrix, g.states, g.messages + at);
       }
     }
+    if constexpr (kMoves && kTiled)
+      P::multiply_tiles(g, first, live, g.transposes, slopes, g.messages);
   }
 
-  static void forward(const Segment<Real>& segment) {
+  static void forward(const Segment<Real>& segment, const Real* start, Size stride, int going) {
     const Segment<Real> g = segment;
-    const Size row = row_of(g.row);
-    for (int k = 0; k < g.count; ++k) {
-      const Stage stage = g.stages[k];
-      const Size first = Size{k} * g.width;
-      Real *before = g.beliefs + first * row, *after = before + g.width * row;
-      Real* predicted = stage.moves ? g.predictions + first * row : before;
-      if (stage.moves) multiply_all(g, k, g.matrices, before, predicted);
-      for (Size i = 0; i < stage.live; ++i) {
-        const Real *in = predicted + i * row, *emitted = g.emissions + g.emission[first + i] * row;
-        Vector total = load(in) * load(emitted);
-        for (Size j = kLanes; j < row; j += kLanes) total += load(in + j) * load(emitted + j);
-        const Vector scale = V::scale(V::sum(total));
-        for (Size j = 0; j < row; j += kLanes) {
-          store(after + i * row + j, load(in + j) * load(emitted + j) * scale);
-        }
-        V::store_group(g.scales + (first + i) * kGroup, scale);
-        add(g.exponents + i * kLanes, V::exponent(scale));
-        store(g.largest + i * kLanes, max(scale, load(g.largest + i * kLanes)));
-      }
+    const Size row = row_of(g);
+    for (Size i = 0; i < g.width; ++i) {
+      for (Size j = 0; j < row; j += kLanes)
+        store(g.beliefs + i * row + j, load(start + i * stride + j));
+    }
+    for (Size k = 0; k < g.count; ++k) {
+      const auto [live, moves, emits] = g.stages[k];
+      if (!moves)
+        forward_stage<false, true>(g, k * g.width, live);
+      else if (emits)
+        forward_stage<true, true>(g, k * g.width, live);
+      else
+        forward_stage<true, false>(g, k * g.width, live);
+    }
+    for (Size i = going; i < g.width; ++i) {
+      const Real* last = g.beliefs + (Size{g.ends[i]} * g.width + i) * row;
+      Vector total = load(last);
+      for (Size j = kLanes; j < row; j += kLanes) total += load(last + j);
+      total = P::sum(total);
+      P::store_group(g.scores + i * kGroup,
+                     P::log(total) + Real(kLog2) * load(g.exponents + i * kLanes));
+      for (Size j = 0; j < row; j += kLanes) store(g.messages + i * row + j, 1 / total);
     }
   }
 
-  static void finish(const Real* belief, int length, Real* logarithm, Real* message) {
-    const Size row = row_of(length);
-    Vector total{};
-    for (Size j = 0; j < row; j += kLanes) total += load(belief + j);
-    total = V::sum(total);
-    store(logarithm, V::log(total));
-    for (Size j = 0; j < row; j += kLanes) store(message + j, 1 / total);
-  }
-
-  static void backward(const Segment<Real>& segment) {
+  static void backward(const Segment<Real>& segment, Real* start_gradient) {
     const Segment<Real> g = segment;
-    const Size row = row_of(g.row);
-    for (int k = g.count - 1; k >= 0; --k) {
-      const Stage stage = g.stages[k];
-      const Size first = Size{k} * g.width;
-      Real *before = g.beliefs + first * row, *slopes = g.predictions + first * row;
-      const Real* predicted = stage.moves ? slopes : before;
-      Real* earlier = stage.moves ? slopes : g.messages;
-      for (Size i = 0; i < stage.live; ++i) {
-        const Size emission = g.emission[first + i] * row;
-        const Vector scale = spread(g.scales + (first + i) * kGroup);
-        const Vector weight = spread(g.weights + i * kGroup);
-        Vector largest = load(g.largest + i * kLanes);
-        for (Size j = 0, at = i * row; j < row; j += kLanes, at += kLanes) {
-          const Vector message = min((load(g.messages + at) + kFloor) * scale, all(kCap));
-          largest = max(message, largest);
-          if (stage.emits)
-            add(g.emission_gradients + emission + j, load(predicted + at) * weight * message);
-          store(earlier + at, message * load(g.emissions + emission + j));
-          store(before + at, load(before + at) * weight);
-        }
-        store(g.largest + i * kLanes, largest);
-      }
-      if (stage.moves) multiply_all(g, k, g.transposes, slopes, g.messages);
+    const Size row = row_of(g);
+    for (Size k = g.count - 1; k >= 0; --k) {
+      const auto [live, moves, emits] = g.stages[k];
+      if (!moves)
+        backward_stage<false, true>(g, k * g.width, live);
+      else if (emits)
+        backward_stage<true, true>(g, k * g.width, live);
+      else
+        backward_stage<true, false>(g, k * g.width, live);
     }
-  }
-
-  static constexpr int states_at_once() {
-    int count = kFitting < 16 ? kFitting : 16;
-    while (kChunkStates % count != 0) --count;
-    return count;
-  }
-
-  static void add_products(const Segment<Real>& g, const std::int32_t* items, int count,
-                           Real* matrix) {
-    constexpr int kRows = states_at_once();
-    const Size row = row_of(g.row);
-    for (Size column = 0; column < row; column += kChunk) {
-      for (Size state = 0; state < g.states; state += kRows) {
-        const Real *left = g.beliefs + state * kGroup, *right = g.predictions + column;
-        Vector sums[kRows][kCount] = {};
-        for (int n = 0; n < count; ++n) {
-          const Size at = items[n] * row;
-          OMLE_UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            const Vector factor = spread(left + at + r * kGroup);
-            OMLE_UNROLL
-            for (int v = 0; v < kCount; ++v) sums[r][v] += factor * load(right + at + v * kLanes);
-          }
-        }
-        OMLE_UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          OMLE_UNROLL
-          for (int v = 0; v < kCount; ++v)
-            add(matrix + (state + r) * row + column + v * kLanes, sums[r][v]);
-        }
-      }
+    for (Size j = 0; start_gradient && j < row; j += kLanes) {
+      Vector sum{};
+      for (Size i = 0; i < g.width; ++i)
+        sum += spread(g.weights + i * kGroup) * load(g.messages + i * row + j);
+      add(start_gradient + j, sum);
     }
   }
 
   static Loops<Real> loops(Size states) {
     const int row = static_cast<int>((states * kGroup + kChunk - 1) / kChunk * kChunk);
-    return {kGroup, kLanes, row, kTiled, forward, backward, finish, add_products};
+    if constexpr (kTiled) {
+      return {kGroup, kLanes, row, true, forward, backward, P::add_outer_products, nullptr};
+    } else {
+      return {kGroup, kLanes, row, false, forward, backward, nullptr, P::add_matrix_product};
+    }
   }
 };
 

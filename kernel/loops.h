@@ -5,7 +5,8 @@
 // fastest, padded to whole vectors. A matrix is a row for each state.
 //
 // An episode is a chain of stages. A stage may multiply the belief by a matrix, may multiply it by
-// an emission row, and then rescales it by a power of two. A step has a stage for each channel.
+// an emission row, and then rescales it by a power of two. A step has a stage for each channel,
+// unless its emission is part of the matrix; then a stage may cover several steps.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +15,8 @@
 namespace omle {
 
 using Size = std::int64_t;
+
+constexpr double kLog2 = 0.6931471805599453;
 
 // Underflow loses at most the smallest normal number from a belief, and the backward message says
 // what that loss is worth. While every message is below kTrusted, it is far below rounding error.
@@ -40,16 +43,16 @@ struct Segment {
   Real* scales;               // a number for each model
 
   // By episode.
-  Real* messages;   // a row
-  Real* weights;    // a number for each model
-  Real* exponents;  // a vector: the base-2 logarithm of all that rescaling has divided by
-  Real* largest;    // a vector: the largest scale or message
+  const std::int32_t* ends;  // its number of stages here
+  Real* messages;            // a row
+  Real* weights;             // a number for each model
+  Real* scores;              // a number for each model
+  Real* exponents;           // a vector: the base-2 logarithm of all that rescaling has divided by
+  Real* largest;             // a vector: the largest scale or message
 
   // By the indices in `matrix` and `emission`.
-  const Real* matrices;
-  const Real* transposes;
-  const Real* emissions;
-  Real* emission_gradients;
+  const Real *matrices, *transposes, *emissions;
+  Real *matrix_gradients, *emission_gradients;
 };
 
 template <class Real>
@@ -58,12 +61,17 @@ struct Loops {
   int lanes;   // numbers in a vector
   int row;     // numbers in a row
   bool tiled;  // whether episodes that share a matrix are multiplied together
-  void (*forward)(const Segment<Real>&);
-  void (*backward)(const Segment<Real>&);
-  // From an episode's last belief: the logarithm of its sum, and the first backward message.
-  void (*finish)(const Real* belief, int row, Real* logarithm, Real* message);
-  // Adds the outer products of some items' beliefs and product gradients to one matrix.
-  void (*add_products)(const Segment<Real>&, const std::int32_t* items, int count, Real* matrix);
+
+  // Starts from the rows `start`, which are `stride` apart. Episodes from `going` on end here, and
+  // get a score and their first backward message.
+  void (*forward)(const Segment<Real>&, const Real* start, Size stride, int going);
+  // Adds to the gradients, but for tiled matrices, and to that of `start` unless it is null.
+  void (*backward)(const Segment<Real>&, Real* start_gradient);
+  // If tiled: adds the outer products of some items' beliefs and product gradients to one matrix.
+  void (*add_outer_products)(const Segment<Real>&, const std::int32_t* items, int count,
+                             Real* matrix);
+  // If not: sum += left × right.
+  void (*add_matrix_product)(const Real* left, const Real* right, int states, Real* sum);
 };
 
 // The loops that suit so many states and models, in each instruction set.

@@ -14,87 +14,109 @@ template <class Real>
 class Worker {
  public:
   void run(Task<Real>& task, const Loops<Real>& loops) {
-    episodes_.clear();
-    for (Size n = task.begin; n < task.end; ++n) {
-      if (task.needs(n)) episodes_.push_back(static_cast<std::int32_t>(n));
-    }
-    auto longer = [&](Size a, Size b) { return task.episodes.steps(a) > task.episodes.steps(b); };
-    if (!std::is_sorted(episodes_.begin(), episodes_.end(), longer)) {
-      std::stable_sort(episodes_.begin(), episodes_.end(), longer);
-    }
-    untrusted_.assign(episodes_.size(), 0);
+    const Size steps = list_episodes(task);
+    untrusted_.assign(episodes_.size(), 0), any_untrusted_ = false;
     // An episode that fails in the backward pass has already added to the gradient.
-    if (!fast_pass(task, loops)) fast_pass(task, loops);
+    if (!fast_pass(task, loops, steps)) fast_pass(task, loops, steps);
     if (task.gradient.initial) block_.rows.write_gradients();
-    if (std::any_of(untrusted_.begin(), untrusted_.end(), [](int bits) { return bits != 0; }))
-      exact_pass(task);
-    if (block_.bytes() > kKeptBytes) *this = {};
+    for (Size m = 0; any_untrusted_ && m < task.models; ++m) exact_pass(task, m);
   }
 
+  Size bytes() const { return block_.bytes() + episodes_.size() * sizeof(Episode); }
+
  private:
-  static constexpr Size kKeptBytes = 1 << 25;
+  // Lists the episodes that are needed, longest first, and returns their number of steps.
+  Size list_episodes(const Task<Real> task) {
+    Size count = 0, total = 0;
+    episodes_.resize(task.end - task.begin);
+    for (Size n = task.begin; n < task.end; ++n) {
+      if (!task.needs(n)) continue;
+      episodes_[count++] = {std::int32_t(n), std::int32_t(task.episodes.steps(n)), 0};
+      total += task.episodes.steps(n);
+    }
+    episodes_.resize(count);
+    auto longer = [](const Episode& a, const Episode& b) { return a.steps > b.steps; };
+    if (!std::is_sorted(episodes_.begin(), episodes_.end(), longer))
+      std::stable_sort(episodes_.begin(), episodes_.end(), longer);
+    return total;
+  }
 
   // Returns whether the gradient holds trusted episodes only.
-  bool fast_pass(Task<Real>& task, const Loops<Real>& loops) {
-    block_.reset(task, loops);
+  bool fast_pass(Task<Real>& task, const Loops<Real>& loops, Size steps) {
+    block_.reset(task, loops, steps);
     std::fill_n(task.totals, task.models, 0);
-    // No message exceeds a scale over the least entry of a matrix, and none exceeds one over the
-    // episode's probability. Either bound spares a call without a gradient the backward pass.
-    const double likely = -std::log(kTrusted<Real>);
+    const std::int32_t merged = std::max(1, int(block_.rows.merged));
+    for (Episode& episode : episodes_) episode.turns = (episode.steps + 2 * merged - 1) / merged;
+    const Size size = episodes_.size(), group = loops.group;
     bool clean = true;
-    for (Size begin = 0, size = episodes_.size(); begin < size;) {
-      const std::int32_t* episodes = &episodes_[begin];
+    for (Size begin = 0, count; begin < size; begin += count) {
+      const Episode* episodes = &episodes_[begin];
       std::uint8_t* untrusted = &untrusted_[begin];
-      const int count =
-          int(std::min<Size>(block_.width_for(task.episodes.steps(*episodes)), size - begin));
-      auto each = [&](auto visit) {
-        for (int i = 0; i < count; ++i) {
-          for (Size m = 0; m < task.models; ++m) visit(i, m);
+      count = std::min<Size>(block_.width_for(episodes->turns), size - begin);
+      block_.forward(episodes, int(count));
+      find_untrusted(task, group, count, untrusted);
+      if (task.gradient.initial || !bounded(task, group, count)) {
+        for (Size m = 0; m < group; ++m) {
+          const Real* weights = task.weights + std::min(m, task.models - 1) * task.weight_stride;
+          Real* own = &block_.weights[m];
+          for (Size i = 0; i < count; ++i)
+            own[i * group] = untrusted[i] >> m & 1 ? 0 : weights[episodes[i].index];
         }
-      };
-      auto check = [&](bool added) {
-        if (block_.all_below(kTrusted<Real>)) return;
-        each([&](int i, Size m) {
-          const bool fails =
-              block_.largest(i, m) >= kTrusted<Real> && !std::isnan(block_.score(i, m));
-          if (fails && added && !(untrusted[i] >> m & 1)) clean = false;
-          untrusted[i] |= fails << m;
-        });
-      };
-
-      block_.forward(episodes, count);
-      check(false);
-      bool backward = task.gradient.initial != nullptr;
-      if (!backward && !(task.shape->channels.size() == 1 &&
-                         block_.all_below(kTrusted<Real> * block_.rows.least_move))) {
-        each([&](int i, Size m) { backward |= block_.score(i, m) < likely; });
+        block_.backward();
+        if (find_untrusted(task, group, count, untrusted) && task.gradient.initial) clean = false;
       }
-      if (backward) {
-        block_.backward(
-            [&](int i, Size m) { return untrusted[i] >> m & 1 ? 0 : task.weight(m, episodes[i]); });
-        check(task.gradient.initial != nullptr);
+      for (Size m = 0; m < task.models; ++m) {
+        const Real* scores = &block_.scores[m];
+        double total = 0;
+        for (Size i = 0; i < count; ++i) {
+          if (!(untrusted[i] >> m & 1))
+            total += task.record(m, episodes[i].index, scores[i * group]);
+        }
+        task.totals[m] += total;
       }
-      each([&](int i, Size m) {
-        if (!(untrusted[i] >> m & 1)) task.record(m, episodes[i], block_.score(i, m));
-      });
-      begin += count;
     }
     return clean;
   }
 
-  void exact_pass(Task<Real>& task) {
-    for (Size m = 0; m < task.models; ++m) {
-      Exact<Real> exact(task, m);
-      for (std::size_t i = 0; i < episodes_.size(); ++i) {
-        if (untrusted_[i] >> m & 1) task.record(m, episodes_[i], exact.score(episodes_[i]));
+  // Whether the block's messages are small without being computed: none exceeds a scale over the
+  // least chance of a move, and none exceeds one over the episode's probability.
+  bool bounded(const Task<Real>& task, Size group, Size count) const {
+    if (task.shape->channels.size() == 1 &&
+        block_.all_below(kTrusted<Real> * block_.rows.least_move))
+      return true;
+    const Real likely = -std::log(kTrusted<Real>);
+    return std::none_of(&block_.scores[0], &block_.scores[0] + count * group,
+                        [&](Real score) { return score < likely; });
+  }
+
+  // Marks the block's episodes whose scales or messages are too large. Returns whether any is new.
+  bool find_untrusted(const Task<Real>& task, Size group, Size count, std::uint8_t* untrusted) {
+    if (block_.all_below(kTrusted<Real>)) return false;
+    bool found = false;
+    for (int i = 0; i < count; ++i) {
+      for (Size m = 0; m < task.models; ++m) {
+        if (untrusted[i] >> m & 1 || block_.below(kTrusted<Real>, i, m) ||
+            std::isnan(block_.scores[i * group + m]))
+          continue;
+        untrusted[i] |= 1 << m, found = any_untrusted_ = true;
       }
-      exact.write_gradients();
     }
+    return found;
+  }
+
+  void exact_pass(Task<Real>& task, Size model) {
+    Exact<Real> exact(task, model);
+    for (std::size_t i = 0; i < episodes_.size(); ++i) {
+      const Size n = episodes_[i].index;
+      if (untrusted_[i] >> model & 1) task.totals[model] += task.record(model, n, exact.score(n));
+    }
+    exact.write_gradients();
   }
 
   Block<Real> block_;
-  std::vector<std::int32_t> episodes_;
+  std::vector<Episode> episodes_;
   std::vector<std::uint8_t> untrusted_;  // for each of `episodes_`, a bit for each model
+  bool any_untrusted_;
 };
 
 }  // namespace omle

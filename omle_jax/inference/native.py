@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import warnings
 from typing import Any
 
 import jax
@@ -53,7 +54,11 @@ def _library() -> Any:
     found = importlib.util.find_spec("omle_jax.inference._kernel")
     if found is None:
         return None
-    library = ctypes.CDLL(found.origin)
+    try:
+        library = ctypes.CDLL(found.origin)
+    except OSError as error:
+        warnings.warn(f"the native kernel does not load, so XLA is used: {error}", stacklevel=1)
+        return None
     library.omle_instructions.restype = ctypes.c_char_p
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library[_TARGET]), platform="cpu")
     return library

@@ -1,0 +1,156 @@
+// What each episode of a block does at each stage: the places of its matrix and its emission row.
+//
+// Time is counted in turns. Turn 0 is the first observation, and each later one is a step, or as
+// many steps as an operator covers. A turn has a stage for each channel.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "rows.h"
+
+namespace omle {
+
+struct Episode {
+  std::int32_t index, steps, turns;
+};
+
+template <class Real>
+class Schedule {
+ public:
+  std::vector<Stage> stages;
+  std::vector<std::int32_t> matrix, emission, order, ends;  // as in `Segment`
+
+  // Plans the turns from `begin` to `end` of some episodes, which come longest first.
+  void plan(const Task<Real>& task, Rows<Real>& rows, const Episode* episodes, int width,
+            Size begin, Size end) {
+    const Size channels = task.shape->channels.size();
+    width_ = width, stages.resize((end - begin) * channels);
+    grow(matrix, stages.size() * width), grow(emission, stages.size() * width), grow(ends, width);
+    for (Size turn = begin, k = 0, live = width; turn < end; ++turn) {
+      while (episodes[live - 1].turns <= turn) --live;
+      for (Size c = 0; c < channels; ++c)
+        stages[k++] = {int(live), turn > 0 && c == 0, turn == 0 || !rows.merged};
+    }
+    for (int i = 0; i < width; ++i)
+      ends[i] = int((std::min<Size>(episodes[i].turns, end) - begin) * channels);
+    task.episodes.typed([&](auto* first, auto* symbols, auto* actions) {
+      if (begin == 0) find_first(task, rows, episodes, first);
+      if (rows.merged)
+        find_operators(task, rows, episodes, begin, end, symbols, actions);
+      else
+        find_steps(task, rows, episodes, begin, end, symbols, actions);
+    });
+  }
+
+  // Fills `order` with each stage's episodes, by matrix.
+  void sort_stages(Size matrices) {
+    grow(order, stages.size() * width_);
+    for (Size k = 0; k < Size(stages.size()); ++k) sort(k, k + 1, matrices, &order[k * width_]);
+  }
+
+  // Calls `visit(matrix, items, count)` for each matrix that is used. It overwrites `order`.
+  template <class Visit>
+  void each_matrix(Size matrices, Visit visit) {
+    sort(0, stages.size(), matrices, order.data());
+    for (std::size_t i = 0; i < used_.size(); ++i)
+      visit(used_[i], &order[starts_[i]], starts_[i + 1] - starts_[i]);
+  }
+
+ private:
+  template <class Integer>
+  void find_first(const Task<Real>& task, Rows<Real>& rows, const Episode* episodes,
+                  const Integer* first) {
+    const Size channels = task.shape->channels.size(), width = width_;
+    const std::int32_t* places = rows.emissions.places.data();
+    for (Size c = 0; c < channels; ++c) {
+      const Size start = task.shape->first_channels[c].code,
+                 blank = task.shape->first_channels[c].blank();
+      for (Size i = 0; i < width; ++i) {
+        const Size key = start + at_most(first[episodes[i].index * channels + c], blank);
+        emission[c * width + i] = places[key] < 0 ? rows.build_emission(key) : places[key];
+      }
+    }
+  }
+
+  template <class Integer>
+  void find_operators(const Task<Real>& task, Rows<Real>& rows, const Episode* episodes, Size begin,
+                      Size end, const Integer* symbols, const Integer* actions) {
+    const Shape& shape = *task.shape;
+    const Size width = width_, merged = rows.merged, base = rows.base, codes = shape.codes();
+    const Size last_action = shape.actions - 1, last_step = shape.longest() - 1,
+               from = std::max<Size>(begin, 1);
+    const std::int32_t* places = rows.matrices.places.data();
+    for (Size i = 0; i < width; ++i) {
+      const Size start = episodes[i].index * task.episodes.length,
+                 stop = std::min<Size>(episodes[i].steps, (end - 1) * merged);
+      std::int32_t* out = matrix.data() + (from - begin) * width + i;
+      for (Size step = (from - 1) * merged; step < stop; out += width) {
+        Size key = 0;
+        const Size table = std::min(step, last_step) * (last_action + 1) * codes;
+        for (const Size next = std::min(step + merged, stop); step < next; ++step) {
+          key = key * base + at_most(actions[start + step], last_action) * codes +
+                at_most(symbols[start + step], codes - 1) + 1;
+        }
+        *out = places[key + table] < 0 ? rows.build_matrix(key + table) : places[key + table];
+      }
+    }
+  }
+
+  template <class Integer>
+  void find_steps(const Task<Real>& task, Rows<Real>& rows, const Episode* episodes, Size begin,
+                  Size end, const Integer* symbols, const Integer* actions) {
+    const Shape& shape = *task.shape;
+    const Size width = width_, channels = shape.channels.size(), codes = shape.codes(),
+               from = std::max<Size>(begin, 1);
+    const Size last_action = shape.actions - 1, last_move = shape.steps - 1,
+               last_emission = shape.emission_steps - 1;
+    const Size by_step = shape.emission_actions * codes,
+               by_action = shape.emission_actions > 1 ? codes : 0;
+    const std::int32_t *matrices = rows.matrices.places.data(),
+                       *emissions = rows.emissions.places.data();
+    for (Size i = 0; i < width; ++i) {
+      const Size start = episodes[i].index * task.episodes.length,
+                 stop = std::min<Size>(episodes[i].steps, end - 1);
+      for (Size c = 0; c < channels; ++c) {
+        const Size first = shape.first_codes() + shape.channels[c].code,
+                   blank = shape.channels[c].blank();
+        Size item = ((from - begin) * channels + c) * width + i;
+        for (Size step = from - 1; step < stop; ++step, item += channels * width) {
+          const Size action = at_most(actions[start + step], last_action);
+          const Size row = first + std::min(step, last_emission) * by_step + action * by_action +
+                           at_most(symbols[(start + step) * channels + c], blank);
+          emission[item] = emissions[row] < 0 ? rows.build_emission(row) : emissions[row];
+          if (c > 0) continue;
+          const Size move = std::min(step, last_move) * (last_action + 1) + action;
+          matrix[item] = matrices[move] < 0 ? rows.build_matrix(move) : matrices[move];
+        }
+      }
+    }
+  }
+
+  // A counting sort of some stages' items, counted from the first of those stages. Its cost does
+  // not grow with the matrices that they do not use.
+  void sort(Size begin, Size end, Size matrices, std::int32_t* sorted) {
+    auto each_item = [&](auto visit) {
+      for (Size k = begin; k < end; ++k) {
+        const std::int32_t *own = &matrix[k * width_], offset = int((k - begin) * width_);
+        for (int i = 0, live = stages[k].moves ? stages[k].live : 0; i < live; ++i)
+          visit(own[i], offset + i);
+      }
+    };
+    grow(counts_, matrices), used_.clear(), starts_.assign(1, 0);
+    each_item([&](int place, int) {
+      if (counts_[place]++ == 0) used_.push_back(place);
+    });
+    for (int place : used_)
+      starts_.push_back(starts_.back() + std::exchange(counts_[place], starts_.back()));
+    each_item([&](int place, int item) { sorted[counts_[place]++] = item; });
+    for (int place : used_) counts_[place] = 0;
+  }
+
+  Size width_;
+  std::vector<std::int32_t> counts_, used_, starts_;
+};
+
+}  // namespace omle
