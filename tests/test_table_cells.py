@@ -84,7 +84,7 @@ def test_stata_keeps_its_value_labels_in_order(tmp_path):
     "text",
     [
         '"id" "y"\n"1" 7 "very \\"good\\""\n"2" 7 NA\n"5" 8 "bad"\n',
-        'id y\n1 7 "very \\"good\\""\n2 7 NA\n3 8 bad\n',
+        'id y \n1 7 "very \\"good\\"" \n2 7 NA \n3 8 bad \n',
         '"id" "y"\n7 "very \\"good\\""\n7 NA\n8 "bad"\n',
         '"id"\t"y"\n"a"\t7\t"very \\"good\\""\n"b"\t7\tNA\n"c"\t8\t"bad"\n',
     ],
@@ -123,6 +123,9 @@ def test_refusals(table, message):
         ("id;y\n1;a\n1.000;b\n", "line 3.*'1.000' is ambiguous"),
         ("id,y\nAnn Lee,a\nann\xa0lee,a\n", "line 3.*two episodes"),
         (pd.DataFrame({"id": ["s1", "s1 "], "y": 1}), "row 1.*two episodes"),
+        ("id,y\n1,a\n１,b\n", "line 3.*two episodes"),
+        ("id,y\n1,2\n1,.\n", "line 3.*'.' stands among numbers; name it in missing="),
+        ("id,y\n1,2\n1,3\nTotal,5\n", "line 4.*if it holds totals"),
         ("id,y\n1,a\nid,outcome\n2,b\n", "line 3.*second header"),
         ("id,y\n" + "1,a\n1,b\n2,a\n2,b\n" * 2, "line 6.*episode 1 comes back"),
         ("id,y\n1,a\n1,b\nid,y\n1,a\n", "line 5.*episode 1 comes back"),

@@ -99,6 +99,7 @@ def test_labels(cells, labels):
         (["1.1", "1.10"], ["1.1", "1.10"]),
         (["1e3", "1000"], ["1e3", "1000"]),
         (["2", "2.0", "1"], [2, 1]),
+        (["99999", "1e+05"], [99999, 100000]),
     ],
 )
 def test_episode_ids_are_neither_merged_nor_mangled(cells, ids):

@@ -10,7 +10,7 @@ from omle_jax.formats.tables.columns import Column, folded
 from omle_jax.formats.tables.labels import doubt_twins
 from omle_jax.formats.tables.values import FLAGS, doubt_thousands, number, shortest, sort_key
 
-_WHOLE_ID = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.0*)?|-?[0-9]\.[0-9]+[eE][+-][0-9]{2}")
+_WHOLE_ID = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.0*)?|-?[0-9](\.[0-9]+)?[eE][+-][0-9]{2}")
 
 
 def read_ids(columns: Sequence[Column], by_name: bool) -> tuple[np.ndarray, list[Any]]:

@@ -68,7 +68,7 @@ def doubt_twins(column: Column, what: str) -> None:
     """Name the first text that differs from another only in case, spaces or a last full stop."""
     met: dict[str, str] = {}
     for code, text in enumerate(column.values):
-        if isinstance(text, str) and len(text) > 1:
+        if isinstance(text, str) and not (len(text) == 1 and text.isalpha()):
             twin = met.setdefault(folded(text).rstrip("."), text)
             if twin != text:
                 said = f"{text!r} and {twin!r} are read as two {what}"

@@ -11,9 +11,11 @@ from omle_jax.formats.tables.ids import doubt_merging, read_ids
 from omle_jax.formats.tables.request import Request
 from omle_jax.formats.tables.sources import plain, read_columns
 from omle_jax.formats.tables.steps import Timeline, in_step_order, in_table_order
-from omle_jax.formats.tables.values import without
+from omle_jax.formats.tables.values import number, without
 from omle_jax.formats.tables.wide import stacked_waves, wave_timeline
 from omle_jax.model.row_index import RowIndex, type_name
+
+_MARKS = {"na", "n/a", "nan", "null", "<na>", "#n/a", ".", "-", "?"}
 
 
 class Steps(NamedTuple):
@@ -96,26 +98,35 @@ def _wide(
         columns[name] = columns[name].take(np.where(applies, subject, -1))
     if not counts.any():
         raise ValueError(f"{columns[request.observed[0]].place()} is blank in every row")
-    if key:
-        key[0].doubt(counts == 0, "every wave is blank, so the subject is left out")
+    first[0].doubt(counts == 0, "every wave is blank, so the row is left out")
     ids = [name for name, count in zip(ids, counts, strict=True) if count]
     return columns, timeline._replace(counts=counts[counts > 0]), ids
 
 
 def _blanked(columns: dict[Hashable, Column], request: Request) -> dict[Hashable, Column]:
     """The columns with blanks for the codes for not observed."""
-    presumed = [
-        column
-        for name, column in columns.items()
-        if request.missing[name] is None
-        and "NA" in column.values
-        and name in (*request.observed, request.action)
-    ]
+    labelled = [name for name in (*request.observed, request.action) if name in columns]
+    unsaid = [columns[name] for name in labelled if request.missing[name] is None]
+    presumed = [column for column in unsaid if "NA" in column.values]
     if presumed:
         presumed[0].doubt(
             presumed[0].codes == presumed[0].values.index("NA"),
-            'NA is read as not observed; say so with missing=["NA"], or keep it as a label with '
+            'NA is read as not observed; say so with missing="NA", or keep it as a label with '
             "missing=[]",
         )
+    for column in unsaid:
+        _doubt_marks(column)
     codes = {name: ["NA"] if own is None else own for name, own in request.missing.items()}
     return {name: without(column, codes[name]) for name, column in columns.items()}
+
+
+def _doubt_marks(column: Column) -> None:
+    """Warn of another program's mark for no value in a column of numbers."""
+    texts = [value for value in column.values if isinstance(value, str) and number(value) is None]
+    marks = [text for text in texts if text != "NA"]
+    if marks and len(texts) < len(column.values) and {m.casefold() for m in marks} <= _MARKS:
+        column.doubt(
+            column.codes == column.values.index(marks[0]),
+            f"{marks[0]!r} stands among numbers; name it in missing= if it means not observed, or "
+            "pass missing=[] if it is a label",
+        )

@@ -150,12 +150,12 @@ def _scale(column: Column, owner: np.ndarray) -> tuple[Scale, pd.Index]:
     own = own.astype(own.categories.dtype) if isinstance(own, pd.CategoricalIndex) else own
     own = own.infer_objects()
     texts = list(map(str, with_points(column, quietly=True)))
-    numeric = pd.notna(pd.to_numeric(pd.Series(texts[:100]), errors="coerce")).mean() > 0.5
-    if ordered and column.levels and not numeric and own.dtype.kind not in "mM":
+    numeric = pd.to_numeric(pd.Series(texts[:100]), errors="coerce").notna()
+    if ordered and column.levels and not numeric.all() and own.dtype.kind not in "mM":
         levels = np.array(column.levels, object)
         ticks = pd.Index(levels).get_indexer(column.values)[column.codes].astype(np.int64)
         return Scale(ticks, "{} level".format, lambda rows, ahead: levels[ticks[rows] + ahead]), own
-    if not numeric:
+    if not numeric.any():
         return time_scale(column, owner), own
 
     ticks = read_numbers(column)

@@ -7,8 +7,6 @@ import unicodedata
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +16,7 @@ from omle_jax.model.spaces import show
 
 SEPARATORS = ",\t;|"
 HEADER_WITHIN = 100
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 @dataclasses.dataclass
@@ -39,7 +38,7 @@ def text_columns(
     lines: Iterator[str] = (line.lstrip("\ufeff") for line in file)
     top = list(itertools.islice(lines, HEADER_WITHIN))
     above, separator, cells = _find_header(top, names, source)
-    header = _Header(cells, _has_row_names(top[above:], separator, len(cells)))
+    header = _Header(cells, _has_row_names(top[above:], separator, cells))
     groups = find_columns(header.cells, names, source)
     places = [place for group in groups for place in group]
     titles = [header.cells[place] for place in places]
@@ -56,12 +55,12 @@ def text_columns(
     # Cells are numbered as they are met, so a long file costs four bytes a cell.
     texts: dict[str, int] = defaultdict(itertools.count().__next__)
     codes, numbers, line, blanks = array("i"), array("q"), above + 1, []
-    least = max(max(places) + 1, header.width)
+    least, last = max(max(places) + 1, header.width), [""]
     try:
         for row in reader:
             whole = "".join(row)
             if not whole.strip():
-                blanks.append(line)
+                blanks += [line] * (len(row) > 1 or header.width == 1)
             elif len(wanted) > 1 and word in whole.casefold() and wanted <= set(map(folded, row)):
                 header = _Header(row, header.row_names)
                 found = find_columns(header.cells, titles, f"the header in {source}, line {line},")
@@ -78,12 +77,16 @@ def text_columns(
                 blanks.clear()
                 codes.extend([texts[row[place]] for place in places])
                 numbers.append(line)
+                last = row
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
             f"{source}, line {line}: {error}; check its quotes and separators ({separator!r})"
         ) from None
 
+    if folded(last[0]).rstrip(":") in _TOTALS:
+        said = "the last row is read as data; delete it if it holds totals"
+        origin.doubts.append(f"{source}, line {numbers[-1]}: {said}")
     tidied = [_tidied(text) for text in texts]
     met = iter(zip(titles, np.asarray(codes).reshape(-1, len(places)).T, strict=True))
 
@@ -133,12 +136,12 @@ def _find_header(
     )
 
 
-def _has_row_names(lines: list[str], separator: str, names: int) -> bool:
+def _has_row_names(lines: list[str], separator: str, names: list[str]) -> bool:
     """Whether each row opens with a name of its own that the header lacks, as R writes it."""
     lines = [line.replace('\\"', '""') for line in lines if line.strip()]
-    rows: list[Any] = list(map(partial(_cells, separator=separator), lines))
-    rows = list(itertools.takewhile(lambda row: len(row) == names + 1, rows))
+    rows = [_cells(line, separator) for line in lines]
+    rows = list(itertools.takewhile(lambda row: len(row) == len(names) + 1, rows))
     # A decimal comma in every row makes one cell more, too.
     marked = separator != "," or all(line.startswith('"') for line in lines)
     distinct = len({row[0] for row in rows}) == len(rows) >= min(2, len(lines))
-    return marked and distinct and any(row[-1].strip() for row in rows)
+    return marked and distinct and any(row[_Header(names, False).width].strip() for row in rows)
