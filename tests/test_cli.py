@@ -258,7 +258,7 @@ def test_fit_prints_labels_as_typed_and_saves_a_model_to_plan_in(omle, tmp_path)
     assert done.status == 0 and "\x1b" not in done.out
     assert ["action", "state", r"\x1b[2J", "[/b]"] in map(str.split, done.out.splitlines())
     assert [":smile:", "0", "0.333", "0.667"] in map(str.split, done.out.splitlines())
-    assert len(list((tmp_path / "fit").glob("*.png"))) == 4
+    assert len(list((tmp_path / "fit").glob("*.png"))) == 6
     score = omle(f"{line} --json").json["log_likelihood"]
     assert score == pytest.approx(np.log(4 / 27), abs=1e-3)
     planned = omle("plan fit --horizon 2 --reward [/b]=1 --json").json

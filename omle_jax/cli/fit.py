@@ -1,6 +1,6 @@
 """`omle fit`."""
 
-import itertools
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,16 @@ import jax
 import numpy as np
 
 import omle_jax as om
-from omle_jax.cli.sources import label_text
-from omle_jax.cli.terminal import Result, facts, grid
-from omle_jax.model.pomdp import POMDP
+from omle_jax.cli.model_tables import model_tables
+from omle_jax.cli.table_flags import table_keywords
+from omle_jax.cli.terminal import Result, facts
+from omle_jax.formats.tables.writer import write_csv
+from omle_jax.model.entries import entries_frame
+from omle_jax.model.episodes import Episodes
 from omle_jax.storage.archive import MODEL_FILE, RUN_FILE
-from omle_jax.storage.folder import make_folder
+from omle_jax.storage.lock import claimed_folder
 
-_MOST_ROWS, _MOST_COLUMNS = 40, 12
+_TABLES = ("decoded", "initial", "transition", "emission", "first_emission")
 _MOST_LISTED = 5
 _SAME_FIT = 0.1  # nats
 
@@ -23,8 +26,7 @@ _SAME_FIT = 0.1  # nats
 def run(
     *,
     table: Path,
-    states: int,
-    observation: list[str],
+    states: str | None,
     emission_given: Any,
     seed: int,
     out: Path | None,
@@ -32,36 +34,31 @@ def run(
     **columns: Any,
 ) -> Result:
     """Read the table, fit it, and show the model."""
-    folder = out and out.expanduser()
-    for name in (MODEL_FILE, RUN_FILE):
-        if folder and (folder / name).exists():
-            raise ValueError(f"{out} already holds {name}; use another folder, or delete that")
-    seen = observation[0] if len(observation) == 1 else observation
-    data = om.read_episodes(table, observation=seen, **columns)
-    if folder:
-        make_folder(folder)
-    fitted = om.fit(
-        data,
-        states=states,
-        key=jax.random.key(seed),
-        emission_given=emission_given,
-        progress=not quiet and sys.stderr.isatty(),
-    )
-    model, files = fitted.model, []
-    if folder:
-        from omle_jax.cli.pictures import save_fit_plots
+    sizes, folder = _sizes(states), out and out.expanduser()
+    data = om.read_episodes(table, **table_keywords(columns))
+    progress = not quiet and sys.stderr.isatty()
+    settings = {"key": jax.random.key(seed), "emission_given": emission_given, "progress": progress}
+    with claimed_folder(folder) if folder else contextlib.nullcontext():
+        for name in (MODEL_FILE, RUN_FILE, *(f"{name}.csv" for name in _TABLES)):
+            if folder and (folder / name).exists():
+                raise ValueError(f"{out} already holds {name}; use another folder, or delete that")
+        scores = None
+        if len(sizes) > 1:
+            choice = om.choose_states(data, states=sizes, **settings)
+            fitted, scores = choice.fits[choice.states], choice.scores
+        else:
+            fitted = om.fit(data, states=sizes[0], **settings)
+        files = _save(fitted, data, folder) if folder else []
 
-        om.save(model, folder / MODEL_FILE, overwrite=False)
-        files = [MODEL_FILE, *save_fit_plots(fitted, data, folder)]
-
+    model = fitted.model
     score, starts = float(fitted.log_likelihood), np.asarray(fitted.restart_log_likelihoods)
     empty = list(fitted.rows_without_data)
     more = f"; and {len(empty) - _MOST_LISTED:,} more" * (len(empty) > _MOST_LISTED)
-    observed = int((data.observations >= 0).sum())
     rows = {
-        "data": f"{len(data):,} episodes with {observed:,} observations",
+        "data": f"{len(data):,} episodes with {data.observed:,} observations",
         "emission given": model.emission_given,
         "log-likelihood": f"{score:.2f}",
+        "BIC by states": scores and ", ".join(f"{n}: {bic:.1f}" for n, bic in scores.items()),
         "status": fitted.status,
         "starts": f"{(starts >= score - _SAME_FIT).sum()} of {len(starts)} came within "
         f"{_SAME_FIT} of it",
@@ -74,45 +71,39 @@ def run(
         "status": fitted.status,
         "episodes": len(data),
         "states": model.states,
+        "scores": scores and {str(size): bic for size, bic in scores.items()},
         "emission_given": model.emission_given,
         "restart_log_likelihoods": starts,
         "rows_without_data": empty,
         "out": out,
     }
-    return Result([facts(f"Fitted {states} states to {table}", rows), *_tables(model)], fields)
+    title = f"Fitted {model.states} state{'s' * (model.states > 1)} to {table}"
+    return Result([facts(title, rows), *model_tables(model)], fields)
 
 
-def _tables(model: POMDP) -> list[str]:
-    """The model's tables with their labels, each if it is small enough to read."""
-    spaces = model.spaces
-    states, observations = (
-        list(map(label_text, x)) for x in (model.state_labels, spaces.observations)
-    )
-    acting = {"action": list(map(label_text, spaces.actions))} if spaces.actions != range(1) else {}
-    paid = [""] if spaces.rewards is None else [f" {reward:+g}" for reward in spaces.rewards]
-    symbols = list(
-        map("".join, itertools.product(observations, paid, ["", " ends"][: 1 + spaces.ends]))
-    )
-    given = {
-        "state": {"state": states},
-        "action": {**acting, "state": states},
-        "move": {**acting, "from": states, "to": states},
-    }[model.emission_given]
-    tables = [
-        ("First state", model.initial, {}, states),
-        ("Next state", model.transition, {**acting, "from": states}, states),
-        ("First observation", model.first_emission, {"state": states}, observations),
-        ("Emission", model.emission, given, symbols),
-    ]
-    return [_table(*parts) for parts in tables if parts[1] is not None]
+def _sizes(text: str | None) -> list[Any]:
+    """The numbers of `--states`; `[None]` if the fit is to find one."""
+    if text is None or text == "auto":
+        return [None]
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) for part in parts):
+        raise ValueError(
+            f"--states takes a number of at least 1, or a list like 2,3,4, not {text!r}"
+        )
+    return list(map(int, parts))
 
 
-def _table(title: str, values: Any, axes: dict[str, list[str]], columns: list[str]) -> str:
-    rows = np.reshape(np.asarray(values), (-1, len(columns)))
-    if len(rows) > _MOST_ROWS or len(columns) > _MOST_COLUMNS:
-        return f"{title}: {len(rows):,} by {len(columns):,} is too large to print; --out plots it"
-    lines = [
-        [*labels, *(f"{p:.3f}" for p in row)]
-        for labels, row in zip(itertools.product(*axes.values()), rows, strict=True)
-    ]
-    return grid(title, [*axes, *columns], lines, len(axes))
+def _save(fitted: Any, data: Episodes, folder: Path) -> list[str]:
+    """Write the model, and then its tables, the decoded states and the plots; give their names."""
+    from omle_jax.cli.pictures import save_fit_plots
+
+    om.save(fitted.model, folder / MODEL_FILE, overwrite=False)
+    unused = ["table", "action"][: 1 + (data.spaces.actions == range(1))]
+    tables = {
+        f"{name}.csv": rows.drop(columns=unused).dropna(axis=1, how="all")
+        for name, rows in entries_frame(fitted.model).groupby("table", sort=False)
+    }
+    tables["decoded.csv"] = om.decode(fitted.model, data)
+    for name, frame in tables.items():
+        write_csv(frame, folder / name)
+    return [MODEL_FILE, *tables, *save_fit_plots(fitted, data, folder)]

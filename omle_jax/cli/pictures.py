@@ -32,10 +32,12 @@ def save_run_plots(run: Run, folder: Path) -> list[str]:
 
 
 def save_fit_plots(fitted: Any, data: Any, folder: Path) -> list[str]:
-    """Draw a fit's progress, its tables and its beliefs along the first episode."""
+    """Draw a fit's progress, its tables, its states, and its beliefs along the first episode."""
     drawings: Drawings = {
         "progress": partial(plots.fit_progress, fitted),
         "beliefs": partial(plots.beliefs, fitted.model, data),
+        "states": partial(plots.states, fitted.model, data),
+        "state_shares": partial(plots.state_shares, fitted.model, data),
     }
     return _saved(drawings | _tables(fitted.model), folder)
 

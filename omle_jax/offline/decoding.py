@@ -76,9 +76,10 @@ def decoded_states(model: POMDP, data: Episodes, path: bool) -> tuple[np.ndarray
         inside = np.arange(part.width + 1) < sizes[group, None]
         probabilities[rows] = beliefs = np.asarray(smooth_beliefs(model, part))[inside]
         states[rows] = np.asarray(viterbi(model, part))[inside] if path else beliefs.argmax(1)
-    impossible = probabilities.sum(1) == 0
-    states[impossible], probabilities[impossible] = -1, np.nan
-    return states, probabilities
+    totals = probabilities.sum(1, keepdims=True)  # They drift from 1 along a long episode.
+    return np.where(totals[:, 0] > 0, states, -1), probabilities / np.where(
+        totals > 0, totals, np.nan
+    )
 
 
 def logged_steps(data: Episodes) -> tuple[np.ndarray, Any]:
