@@ -15,6 +15,7 @@ from omle_jax.base.memory import memory_limit
 
 MAX_HORIZON = 100_000
 ROW_SUM_TOLERANCE = 1e-4
+_NEGLIGIBLE = 2**24  # bytes, for which reading the limits would cost more than the work
 
 
 def check_count(name: str, value: Any, least: int = 1, most: int | None = None) -> int:
@@ -72,6 +73,8 @@ def check_concrete(name: str, instead: str, *arguments: Any) -> None:
 
 def check_memory(what: str, size: float) -> None:
     """Refuse work that needs more memory than this process may have; `size` estimates bytes."""
+    if size < _NEGLIGIBLE:
+        return
     have, whose = memory_limit()
     if size > have:
         raise ValueError(

@@ -31,6 +31,7 @@ class Family(eqx.Module):
         rewards: The values through which hidden rewards are seen, if they are.
         alpha: The least revealing strength that a model may have, over `window` steps.
         prior: Pseudo-counts that a fit adds to the data's.
+        splits: The share of neighbours that are a split and a merge of states.
         structure: What a learner has concluded about the form of the tables; see `restructured`.
     """
 
@@ -41,6 +42,7 @@ class Family(eqx.Module):
     alpha: float = eqx.field(static=True, default=0.0, kw_only=True)
     window: int = eqx.field(static=True, default=1, kw_only=True)
     prior: Any = eqx.field(default=0.0, kw_only=True)
+    splits: float = eqx.field(static=True, default=0.4, kw_only=True)
     structure: Any = eqx.field(default=None, kw_only=True)
 
     @abc.abstractmethod

@@ -111,7 +111,7 @@ class Tabular(Family):
         noise = jax.random.uniform(key, (2 * counts.size + 8,), counts.dtype)
         kind, heat, first, length, sticky = noise[:5]
         entries = noise[8:].reshape(2, *counts.shape)
-        splits = ~afresh & (kind > 0.6) & (states > 1)
+        splits = ~afresh & (kind > 1 - self.splits) & (states > 1)
         tables, touched = self._split_and_merged(layout.unpack(counts), noise[5:8], splits)
         touched = layout.pack(touched)
 

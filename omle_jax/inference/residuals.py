@@ -13,12 +13,12 @@ import numpy as np
 from omle_jax.base.arrays import at_step
 from omle_jax.inference.encoding import Coded, code_shape, encode
 from omle_jax.model.episodes import Episodes
-from omle_jax.model.flat import UNSEEN, Flat, positions_within
+from omle_jax.model.excerpt import excerpt
 from omle_jax.model.joint import channel_models
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import emitting, opening_emission, stacked, step_emission
 
-_MOST_STEPS, _MOST_WORK, _LONGEST = 30_000, 3e7, 2000
+_MOST_STEPS, _MOST_WORK = 20_000, 1e7
 _LEAST_VARIANCE = 5  # below which a sum of errors is too far from normal to count
 _SURPRISE = math.log(1e5)  # a right model fails one test with at most about e to the minus this
 
@@ -29,7 +29,7 @@ def too_few_states(model: POMDP, data: Episodes) -> bool:
     parts = list(channel_models(model).values()) if model.spaces.channels else [model]
     left = model.states if model.emission_given == "move" else 1
     work = model.states * sum(model.states + left * part.spaces.symbols for part in parts)
-    coded = encode(_sample(data, int(min(_MOST_STEPS, _MOST_WORK / work))), model)
+    coded = encode(excerpt(data, int(min(_MOST_STEPS, _MOST_WORK / work))), model)
     inside = np.arange(coded.actions.shape[1]) < coded.steps[:, None]
     if not inside.any():
         return False
@@ -40,17 +40,6 @@ def too_few_states(model: POMDP, data: Episodes) -> bool:
             if _predicts(context[inside], errors[inside], variances[inside]):
                 return True
     return False
-
-
-def _sample(data: Episodes, budget: int) -> Episodes:
-    """The starts of evenly spaced episodes, with about `budget` steps when padded."""
-    length = int(np.clip(np.quantile(data.steps, 0.9), 1, min(_LONGEST, max(budget // 8, 1))))
-    data = data[:: -(-len(data) * length // max(budget, length))]
-    flat = data.flat()
-    kept, steps = positions_within(flat.steps) < length, np.minimum(flat.steps, length)
-    paid = None if flat.rewards is None else flat.rewards[kept]
-    cut = Flat(flat.first, flat.observations[kept], flat.actions[kept], paid, steps)
-    return Episodes.from_flat(cut, np.where(steps < flat.steps, UNSEEN, data.endings), data.spaces)
 
 
 def _errors(

@@ -97,12 +97,10 @@ def reported(family: Family, log: Log, outcome: Outcome) -> Fit:
 
 def misses_patterns(fit: Fit, log: Log) -> bool:
     """Whether the episodes clearly want more states than the fit has."""
-    counted = log.weights[log.weights > 0]
     # Unequal weights fit another distribution than the episodes', whose errors then prove nothing.
-    if not fit.converged or np.ptp(counted) > 0:
+    if not fit.converged or np.ptp(log.weights[log.weights > 0]) > 0:
         return False
-    data = log.data if len(counted) == len(log.data) else log.data[log.weights > 0]
-    return too_few_states(emitting(fit.model, data.spaces.rewards), data)
+    return too_few_states(emitting(fit.model, log.data.spaces.rewards), log.counted())
 
 
 def noted(fit: Fit, note: str) -> Fit:

@@ -53,6 +53,10 @@ class Log:
         own = np.repeat(self.weights, flat.steps + 1)[seen].sum(dtype=float)
         return float(sharding.gathered(self.mesh, own).sum())
 
+    def counted(self) -> Episodes:
+        """The episodes whose weight is not 0."""
+        return self.data if self.weights.all() else self.data[self.weights > 0]
+
     def sample(self, share: float, rng: np.random.Generator) -> "Log":
         """About this share of the episodes, weighted to stand for them all."""
         counted = np.flatnonzero(self.weights)
@@ -73,6 +77,8 @@ class Log:
                 "the waves",
                 stacklevel=5,
             )
+        # With a whole log's counts, a neighbour that is only drawn around them climbs back.
+        family = replaced(family, splits=0.9)
         # A user's own module says for itself what is seen; free tables can only follow the log.
         if first_seen or family.template.emission_given != "state" or isinstance(family, Custom):
             return family

@@ -16,12 +16,14 @@ from omle_jax.families.base import Family, Parameters
 from omle_jax.families.model_class import check_size, unusable
 from omle_jax.inference import sharding
 from omle_jax.inference.batch import Batch
+from omle_jax.offline.initialisation import clustered_starts
 from omle_jax.offline.log import Log
 from omle_jax.search.em import Fits, expectation_maximisation, new_starts, unscored
 from omle_jax.search.gradient import gradient_ascent
 
 _BLOCK, _GRADIENT_BLOCK = 20, 100  # iterations between visits to the host
 _REACH = 8  # a start is dropped if this many more blocks like its last would leave it behind
+_LONGEST_WAIT = 300  # iterations without a better fit, after which one population's losers will do
 _LAST_START = 0.75  # of the iterations, after which no new start is begun
 # Past this many multiplications an iteration, the starts compete on a sample of the episodes.
 _MOST_WORK, _LEAST_SAMPLE = 1e8, 300
@@ -67,6 +69,10 @@ def best_fits(
     if len(given) < count:
         drawn = varied(family, blank_fits(family, starts), np.ones(count, bool), rng)
         starts[len(given) :] = drawn[len(given) :]
+        informed = starts[len(given) : count - (count - len(given)) // 3]
+        # A generator of its own, since how much it draws depends on this process's episodes.
+        clustered = clustered_starts(family, log.counted(), informed, rng.spawn(1)[0])
+        informed[:] = sharding.gathered(log.mesh, clustered)[0]
     climb = _by_em if settings.optimizer is None else _by_gradient
     episodes, steps = sharding.largest(log.mesh, len(log.data), int((log.data.steps + 1).sum()))
     work = steps * model.states * (model.states + len(model.spaces.channels or ())) * count
@@ -75,7 +81,6 @@ def best_fits(
         rough = dataclasses.replace(
             settings, iterations=max(settings.iterations // 2, 1), tolerance=10 * settings.tolerance
         )
-        # A generator of its own, since how much it draws depends on this process's episodes.
         early = climb(family, starts, log.sample(share, rng.spawn(1)[0]).batch(family), rough, rng)
         leaders = [family.soften(start, 1e-3) for start in distinct(early.fits)]
         starts = np.stack([*given[:1], *leaders * _FINALISTS][:_FINALISTS])
@@ -124,24 +129,27 @@ def _by_em(
 ) -> Outcome:
     count, done, history = len(starts), 0, {}
     names, last = np.arange(count), np.full(count, -np.inf)
-    record, losers = -np.inf, 0
+    record, record_at, losers, block = -np.inf, 0, 0, _BLOCK // 2
     while True:
-        block = min(_BLOCK, settings.iterations - done)
+        block = min(block, settings.iterations - done)
         fits, done = climbed(family, starts, batch, block), done + block
         history[done] = dict(zip(names.tolist(), fits.log_likelihood.tolist(), strict=True))
         leader = int(fits.objective.argmax())
         settings.report(family.template.states, done, float(fits.log_likelihood[leader]))
         best, gains = fits.objective[leader], _gains(fits.objective, last)
-        close = settings.tolerance * max(1, abs(best))
+        close = settings.tolerance * max(1, abs(best)) * max(block / _BLOCK, 0.5)
         if best > record + 0.1 + 10 * close:
-            record, losers = best, 0
+            record, record_at, losers = best, done, 0
         searching = count > 1 and losers < settings.patience * count
+        searching &= losers < count or done < record_at + _LONGEST_WAIT
         searching &= done < _LAST_START * settings.iterations
         spent = (gains <= close) | (fits.objective + _REACH * gains < best)
         converged = bool(gains[leader] <= close)
         if (converged and not searching and spent.all()) or done >= settings.iterations:
             return Outcome(best_first(fits), converged, history)
 
+        if np.isfinite(last).any():
+            block = _next_block(block, spent[np.isfinite(last)].mean() * (searching or converged))
         starts, last = fits.parameters, fits.objective
         renewed = spent & searching & (np.arange(count) != leader)
         if renewed.any():
@@ -173,6 +181,12 @@ def _by_gradient(
         settings.report(family.template.states, done, float(best.log_likelihood.max()))
     assert best is not None
     return Outcome(best_first(climbed(family, best.parameters, batch, 0)), converged, history)
+
+
+def _next_block(block: int, spent: float) -> int:
+    """Momentum starts anew in each block, so they lengthen while few starts are `spent`."""
+    factor = 2 if spent < 0.25 else 0.5 if spent > 0.6 else 1
+    return int(np.clip(block * factor, _BLOCK // 2, 4 * _BLOCK))
 
 
 def _usable(family: Family, fits: Fits) -> Fits:
