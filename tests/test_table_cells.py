@@ -124,6 +124,7 @@ def test_refusals(table, message):
         ("id,y\nAnn Lee,a\nann\xa0lee,a\n", "line 3.*two episodes"),
         (pd.DataFrame({"id": ["s1", "s1 "], "y": 1}), "row 1.*two episodes"),
         ("id,y\n1,a\n１,b\n", "line 3.*two episodes"),
+        ("id,y\n1,a\nNA,b\n", "line 3.*NA is read as the name of one episode"),
         ("id,y\n1,2\n1,.\n", "line 3.*'.' stands among numbers; name it in missing="),
         ("id,y\n1,2\n1,3\nTotal,5\n", "line 4.*if it holds totals"),
         ("id,y\n1,a\nid,outcome\n2,b\n", "line 3.*second header"),

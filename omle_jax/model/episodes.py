@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 
@@ -145,26 +146,35 @@ class Episodes(Summarised, eqx.Module):
         for part in parts:
             if not isinstance(part, Episodes):
                 raise ValueError(f"only Episodes can be joined, not a {type(part).__name__}")
-        flat, spaces = pooled([part.flat() for part in parts], [part.spaces for part in parts])
         names, ids = [part.encoded_ids for part in parts if part.encoded_ids is not None], None
         if len(names) == len(parts):
             widest = max(text.shape[1] for text in names)
             ids = np.concatenate([np.pad(t, ((0, 0), (0, widest - t.shape[1]))) for t in names])
         endings = np.concatenate([part.endings for part in parts])
         index = RowIndex.join([part.index for part in parts])
+        first, *rest = parts
+        # A learner joins episodes of one kind every round.
+        if not first.ragged and all(_alike(first, part) for part in rest):
+            stored, steps = jax.tree.map(
+                lambda *arrays: np.concatenate(arrays), *((one.stored, one.steps) for one in parts)
+            )
+            return replaced(
+                first, stored=stored, steps=steps, endings=endings, encoded_ids=ids, index=index
+            )
+        flat, spaces = pooled([part.flat() for part in parts], [part.spaces for part in parts])
         return Episodes.from_flat(flat, endings, spaces, ids, index)
 
     @property
     def observations(self) -> Any:
-        return self._padded("observations")
+        return _padded(self, "observations")
 
     @property
     def actions(self) -> Any:
-        return self._padded("actions")
+        return _padded(self, "actions")
 
     @property
     def rewards(self) -> Any:
-        return self._padded("rewards")
+        return _padded(self, "rewards")
 
     @property
     def width(self) -> int:
@@ -246,11 +256,6 @@ class Episodes(Summarised, eqx.Module):
     def __add__(self, other: "Episodes") -> "Episodes":
         return Episodes.join([self, other])
 
-    def _padded(self, name: str) -> Any:
-        if isinstance(self.stored, Flat):
-            return self.stored.padded(name, self.width)
-        return getattr(self.stored, name)
-
     def _facts(self) -> dict[str, Any]:
         counted = isinstance(self.steps, np.ndarray) and len(self)
         return {
@@ -263,6 +268,19 @@ class Episodes(Summarised, eqx.Module):
             "observations": show(self.spaces.observations),
             "rewards": self.spaces.rewards and show(self.spaces.rewards),
         }
+
+
+def _padded(data: Episodes, name: str) -> Any:
+    stored = data.stored
+    return stored.padded(name, data.width) if isinstance(stored, Flat) else getattr(stored, name)
+
+
+def _alike(one: Episodes, other: Episodes) -> bool:
+    """Whether the arrays of `other` can be put below the padded ones of `one` as they are."""
+    shaped = not other.ragged and one.width == other.width
+    return (
+        shaped and one.spaces == other.spaces and (one.rewards is None) == (other.rewards is None)
+    )
 
 
 def check_episodes(data: Any) -> None:

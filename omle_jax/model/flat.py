@@ -86,7 +86,10 @@ class Flat:
             episode, step = self.places()
             table = table.at[episode, lead + step].set(values)
             return table.at[:, 0].set(self.first) if lead else table
-        table[:, lead:][np.arange(width) < np.asarray(self.steps)[:, None]] = values
+        if len(values) == shape[0] * width:
+            table[:, lead:] = values.reshape(table[:, lead:].shape)
+        else:
+            table[:, lead:][np.arange(width) < np.asarray(self.steps)[:, None]] = values
         if lead:
             table[:, 0] = self.first
         return self._kept.setdefault(name, table)

@@ -65,6 +65,11 @@ def _typed(column: Column) -> Column:
             doubt_thousands(column, column.values)
         column = column.mapped(shortest(column.values, whole) if None in whole else whole)
     doubt_twins(column, "episodes")
+    if "NA" in column.values and all(
+        name == "NA" or number(name) is not None for name in column.values
+    ):
+        said = "NA is read as the name of one episode; delete its rows if theirs is not known"
+        column.doubt(column.codes == column.values.index("NA"), said)
     title = folded(column.name)
     named = [isinstance(name, str) and folded(name) == title for name in column.values]
     if len(title) > 1:

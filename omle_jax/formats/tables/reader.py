@@ -77,19 +77,27 @@ def read_episodes(
     known = known_spaces(like)
     roles = {"action": action, "step": step, "reward": reward, "terminated": terminated}
     request = make_request(
-        source, episode, observation, roles, wide, gaps, missing, channels, encoding, known
+        source,
+        episode=episode,
+        observation=observation,
+        roles=roles,
+        wide=wide,
+        gaps=gaps,
+        missing=missing,
+        channels=channels,
+        encoding=encoding,
+        observation_first=observation_first,
+        known=known,
     )
-    table = read_steps(source, dataclasses.replace(request, observation_first=observation_first))
-    data = _episodes(table, request, Rows(table.counts, observation_first), bins, known)
+    table = read_steps(source, request)
+    data = _episodes(table, request, bins, known)
     for doubt in dict.fromkeys(table.columns[request.observed[0]].origin.doubts):
         warnings.warn(doubt, stacklevel=2)
     return data
 
 
-def _episodes(
-    table: Steps, request: Request, rows: Rows, bins: Any, known: Spaces | None
-) -> Episodes:
-    columns = table.columns
+def _episodes(table: Steps, request: Request, bins: Any, known: Spaces | None) -> Episodes:
+    columns, rows = table.columns, Rows(table.counts, request.observation_first)
     seen, spaces = _observations([columns[name] for name in request.observed], request, bins, known)
     if len(request.observed) > 1 and not request.channels and len(seen) == len(table.ids) > 1:
         columns[request.observed[0]].origin.doubts.append(

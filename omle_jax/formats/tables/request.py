@@ -36,7 +36,7 @@ class Request:
     missing: Mapping[Hashable, list[Any] | None]
     channels: bool
     encoding: str | None
-    observation_first: bool = False
+    observation_first: bool
 
     @property
     def variables(self) -> list[Hashable]:
@@ -47,6 +47,7 @@ class Request:
 
 def make_request(
     source: Any,
+    *,
     episode: Any,
     observation: Any,
     roles: dict[str, Any],
@@ -55,6 +56,7 @@ def make_request(
     missing: Any,
     channels: bool | None,
     encoding: str | None,
+    observation_first: bool,
     known: Spaces | None,
 ) -> Request:
     """The request. `roles` has the columns of the action, step, reward and terminated."""
@@ -96,6 +98,7 @@ def make_request(
         missing={},
         channels=channels,
         encoding=encoding,
+        observation_first=observation_first,
     )
     codes = _missing_codes(missing, request.variables, request.terminated)
     labels = {name: known_labels(known, observed, name) for name in observed}
