@@ -71,7 +71,7 @@ def run(
         "status": fitted.status,
         "episodes": len(data),
         "states": model.states,
-        "scores": scores and {str(size): bic for size, bic in scores.items()},
+        "scores": {str(size): bic for size, bic in scores.items()} if scores else None,
         "emission_given": model.emission_given,
         "restart_log_likelihoods": starts,
         "rows_without_data": empty,

@@ -36,15 +36,14 @@ def episodes_frame(
         return np.insert(np.asarray(values), flat.starts, blank) if opens else np.asarray(values)
 
     repeated = len(set(ids)) < len(ids)
-    columns = {"episode": owner if repeated else labelled(owner, ids), "step": step}
+    columns: dict[Any, Any] = {"episode": owner if repeated else labelled(owner, ids), "step": step}
     if has_actions:
         columns["action"] = labelled(by_row(flat.actions, -1), spaces.actions)
-    shown = {"observation": labelled(seen, spaces.observations)} if seen.ndim == 1 else {}
+    if spaces.channels is None:
+        columns["observation"] = labelled(seen, spaces.observations)
     for place, (name, labels) in enumerate(spaces.channels or ()):
-        shown[f"observation {name}" if name in _RESERVED else name] = labelled(
-            seen[:, place], labels
-        )
-    columns |= shown
+        title = f"observation {name}" if name in _RESERVED else name
+        columns[title] = labelled(seen[:, place], labels)
     if flat.rewards is not None:
         columns["reward"] = by_row(flat.rewards, np.nan)
     if (endings != UNSEEN).any():

@@ -116,7 +116,7 @@ def per_episode(name: str, values: Any, count: int) -> Any:
 
 def _split_column(observations: Any, lengths: Any) -> tuple[Any, Any]:
     """hmmlearn's `[n, 1]` array, which `lengths` splits into episodes, as a list of them."""
-    shape = getattr(observations, "shape", ())
+    shape: Any = getattr(observations, "shape", ())
     if len(shape) != 2 or shape[1] != 1 or shape[0] < 2:
         return observations, lengths
     if lengths is None:

@@ -62,13 +62,13 @@ def _binned(column: Column, readings: np.ndarray, labels: Sequence[str]) -> Colu
     return dataclasses.replace(column, codes=cells, values=values, levels=list(names), typed=None)
 
 
-def _edges(column: Column, given: Any) -> np.ndarray:
+def _edges(column: Column, given: Any) -> list[float]:
     edges = np.asarray(given if np.iterable(given) and all(map(np.isscalar, given)) else [])
     if edges.ndim == 1 and edges.dtype.kind in "fiu" and (edges[1:] > edges[:-1]).all():
         # A float32 gives the decimal that it was made from. The outer bins are open already.
         edges = edges[~np.isinf(edges)].astype(str).astype(float)
         if 0 < len(edges) < MAX_BINS and np.isfinite(edges).all():
-            return edges
+            return edges.tolist()
     raise ValueError(
         f"bins= for {column.name!r} must be a number of quantiles, or a list of rising edges such "
         f"as [60, 100], not {given!r}"

@@ -24,7 +24,7 @@ class Steps(NamedTuple):
     columns: dict[Hashable, Column]
     counts: np.ndarray
     ids: list[Any]
-    index: RowIndex
+    names: RowIndex
 
 
 def read_steps(source: Any, request: Request) -> Steps:
@@ -42,7 +42,7 @@ def read_steps(source: Any, request: Request) -> Steps:
         {name: column.take(timeline.rows) for name, column in columns.items()},
         timeline.counts,
         ids,
-        dataclasses.replace(timeline.index, key=named),
+        dataclasses.replace(timeline.names, key=named),
     )
 
 

@@ -120,13 +120,13 @@ def _episodes(table: Steps, request: Request, bins: Any, known: Spaces | None) -
         endings = read_endings(columns[request.terminated], rows, acts)
     ends = bool((endings == TERMINATED).any() or (known and known.ends))
     rewards = None if values is None else paid[acts]
-    assert table.index.codes is not None
+    assert table.names.codes is not None
     return Episodes.from_flat(
         Flat.of_rows(rows.spread(seen, acts), taken[acts], rewards, rows.steps(acts)),
         endings,
         dataclasses.replace(spaces, actions=actions, rewards=values, ends=ends),
         encode_ids(table.ids),
-        dataclasses.replace(table.index, codes=rows.spread(table.index.codes, acts)),
+        dataclasses.replace(table.names, codes=rows.spread(table.names.codes, acts)),
     )
 
 

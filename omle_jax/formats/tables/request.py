@@ -177,7 +177,8 @@ def _missing_codes(
         for name in set(missing) - set(variables):
             raise ValueError(f"missing= names {name!r}, which is not among {show(variables)}")
         return {name: listed(missing.get(name)) for name in variables}
-    by_name = dict.fromkeys(variables, codes := listed(missing))
+    codes = listed(missing)
+    by_name: dict[Hashable, Any] = dict.fromkeys(variables, codes)
     if codes and terminated is not None:  # There, 0 and 1 are false and true.
         by_name[terminated] = [code for code in codes if number(str(code)) not in (0, 1)]
     return by_name

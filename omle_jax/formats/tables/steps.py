@@ -27,12 +27,12 @@ class Timeline(NamedTuple):
     Attributes:
         rows: Each step's row of the table; -1 if it was missed.
         counts: `[N]`, the number of steps in each episode.
-        index: What the table calls each step.
+        names: What the table calls each step.
     """
 
     rows: np.ndarray
     counts: np.ndarray
-    index: RowIndex
+    names: RowIndex
 
 
 def in_table_order(owner: np.ndarray) -> Timeline:
