@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 MAX_ENTRIES = 4000
 _NUDGE = 1e-4  # of a log-probability, in central differences of the expected counts
+_LOOSE = 0.05  # the standard error from which an entry that rests on the prior is undetermined
 _AT_ONCE = 16  # models in one pass over the episodes
 _BLOCKS, _BLOCK = 20, 100  # of EM iterations toward the fit under the prior
 
@@ -80,10 +81,14 @@ def parameter_intervals(
     visits = np.where(layout.free, fit.counts, 0).sum(1, keepdims=True) + 1e-9
     room = 1 - layout.fixed.sum(1, keepdims=True)
     hidden = np.maximum(variance - centre * (room - centre) / (visits + 1), 0)
+    hidden /= 1 - np.minimum(from_prior, 0.6)  # near the boundary, the prior narrowed it
     low, high = _roots(estimate, room, z**2 / visits, z**2 * hidden)
     fixed = ~layout.free | (layout.free.sum(1, keepdims=True) < 2) | (room < 1e-6)
     boundary = np.minimum(estimate, room - estimate) < 0.1 * np.minimum(centre, room - centre)
-    undetermined = (visits < 0.5) | (high - low > 0.9 * room) | (~boundary & (from_prior > 0.5))
+    # The prior also holds up an entry that the data press against 0, but that one cannot move far.
+    counted = np.minimum(fit.counts, visits - fit.counts) > 0.5
+    flat = (from_prior > 0.5) & (variance > _LOOSE**2) & counted
+    undetermined = flat | (visits < 0.5) | (high - low > 0.9 * room)
     columns = {
         "low": np.select([fixed, undetermined], [estimate, 0], low),
         "high": np.select([fixed, undetermined], [estimate, room], high),
