@@ -36,14 +36,14 @@ if TYPE_CHECKING:
     from omle_jax.planning.evaluation import evaluate as evaluate
     from omle_jax.run.fitting import fit as fit
     from omle_jax.run.learning import learn as learn
-    from omle_jax.run.training import train as train
-    from omle_jax.run.waiting import (
+    from omle_jax.run.searches import (
         cautious as cautious,
         choose_states as choose_states,
         optimistic as optimistic,
         plan as plan,
         value_interval as value_interval,
     )
+    from omle_jax.run.training import train as train
     from omle_jax.storage.archive import load as load, save as save
 
 __version__ = "0.2.0"
@@ -64,7 +64,7 @@ _HOMES = {
     "viterbi": "inference.posterior",
     "predict": "inference.posterior",
     "update_belief": "inference.live",
-    "plan": "run.waiting",
+    "plan": "run.searches",
     "evaluate": "planning.evaluation",
     "simulate": "environments.simulation",
     "read_pomdp": "formats.pomdp_reader",
@@ -73,10 +73,10 @@ _HOMES = {
     "decode": "offline.decoding",
     "fit": "run.fitting",
     "parameter_intervals": "offline.parameter_intervals",
-    "choose_states": "run.waiting",
-    "optimistic": "run.waiting",
-    "value_interval": "run.waiting",
-    "cautious": "run.waiting",
+    "choose_states": "run.searches",
+    "optimistic": "run.searches",
+    "value_interval": "run.searches",
+    "cautious": "run.searches",
     "OMLE": "learners.omle",
     "learn": "run.learning",
     "train": "run.training",

@@ -95,3 +95,18 @@ def informed_bound(model):
         ahead = np.einsum("ayst,bt->aysb", goes_on, values).max(-1).sum(1)
         values = reward + model.discount * ahead
     return sum(weights.sum() * paid + (values @ weights).max() for weights, paid in openings(model))
+
+
+def controller_values(model, policy, discount):
+    """The value of a deterministic policy with cycles and of each node, from one dense system."""
+    goes_on, reward = step_tables(model, 0)
+    nodes, states, actions = policy.nodes, model.states, policy.action_probs[0].argmax(1)
+    system = np.zeros((nodes, states, nodes, states))
+    for n, y in np.ndindex(nodes, model.spaces.symbols):
+        o, r, _ = np.unravel_index(y, model.spaces.symbol_shape)
+        system[n, :, policy.successor[0, n, 0, o, r]] += discount * goes_on[actions[n], y]
+    system = np.eye(nodes * states) - system.reshape(nodes * states, -1)
+    values = np.linalg.solve(system, reward[actions].ravel()).reshape(nodes, states)
+    values[:, list(model.terminal)] = 0
+    firsts = zip(openings(model), policy.opening[0], strict=False)
+    return sum(weights.sum() * paid + weights @ values[n] for (weights, paid), n in firsts), values

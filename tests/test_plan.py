@@ -1,4 +1,6 @@
 import itertools
+import math
+import types
 
 import jax
 import numpy as np
@@ -7,8 +9,7 @@ from oracles import FORMS, random_model
 from planning_oracles import KINDS, informed_bound, optimal_value, varied_model
 
 import omle_jax as om
-from omle_jax.model.dynamics import dynamics
-from omle_jax.planning import lower_bound, schedule, steps, sweeps
+from omle_jax.planning import lower_bound, schedule, solver, steps
 
 TIGER = {
     "initial": [0.5, 0.5],
@@ -40,7 +41,7 @@ def hard_model(seed=0, horizon=6):
 
 
 @pytest.mark.parametrize(("form", "kind"), list(itertools.product(FORMS, KINDS)))
-def test_plans_equal_exhaustive_search(form, kind):
+def test_plans_equal_exhaustive_search(form, kind, float64):
     for seed, (stepwise, first, sparse) in enumerate(itertools.product([False, True], repeat=3)):
         model = varied_model(seed, form, kind, stepwise, 4, first, sparse)
         planned = om.plan(model, tolerance=1e-8, seconds=None)
@@ -79,9 +80,8 @@ def test_the_bound_holds_with_nearly_impossible_states(float64):
 
 
 def test_sparse_tables_small_blocks_and_single_precision_choices_change_nothing(monkeypatch):
-    from scipy.sparse import csr_array
-
-    monkeypatch.setattr(steps, "_compact", csr_array)
+    monkeypatch.setattr(steps, "is_sparse", lambda _: True)
+    monkeypatch.setattr(steps, "SPARSE_FROM", 0)
     monkeypatch.setattr(steps, "BLOCK", 2)
     monkeypatch.setattr(lower_bound, "SINGLE_PRECISION_FROM", 0)
     model = hard_model()
@@ -148,13 +148,13 @@ def test_a_deadline_at_any_moment_leaves_a_true_certificate(monkeypatch, float64
     model = hard_model()
     optimum = optimal_value(model)
     for ticks in range(0, 60, 4):
-        monkeypatch.setattr(sweeps.time, "monotonic", itertools.count().__next__)
-        bounds = sweeps.Bounds(dynamics(jax.tree.map(np.float64, model)), ticks)
-        schedule.refine(bounds, 1e-9, 8, ticks)
-        policy = lower_bound.as_policy(bounds.nodes, bounds.start, model.spaces)
-        assert bounds.value - 1e-9 <= optimum <= bounds.upper_bound + 1e-9
+        clock = types.SimpleNamespace(monotonic=itertools.count().__next__)
+        monkeypatch.setattr(schedule, "time", clock)
+        monkeypatch.setattr(solver, "time", clock)
+        planned = om.plan(model, tolerance=1e-9, beliefs=8, seconds=ticks)
+        assert planned.value - 1e-9 <= optimum <= planned.upper_bound + 1e-9
         if ticks in (8, 32):
-            assert bounds.value == pytest.approx(float(om.evaluate(model, policy)), abs=1e-5)
+            assert planned.value == pytest.approx(float(om.evaluate(model, planned.policy)))
     monkeypatch.undo()
     assert "Raise seconds" in om.plan(model, seconds=0).status
 
@@ -177,8 +177,38 @@ def test_bad_settings_are_refused(options, message):
         om.plan(om.POMDP(**TIGER), **options)
 
 
+@pytest.mark.parametrize("horizon", [12, math.inf])
+@pytest.mark.parametrize(
+    ("scale", "offset"), [(2.0**-30, 0), (2.0**20, 0), (1, 4096), (0.125, -64)]
+)
+def test_no_plan_depends_on_the_rewards_unit(horizon, scale, offset):
+    def planned(scale, offset):
+        paid = scale * np.array(TIGER["hidden_reward"]) + offset
+        model = om.POMDP(**TIGER | {"hidden_reward": paid})
+        found = om.plan(model, horizon=horizon, discount=0.9, tolerance=0.01, seconds=None)
+        shift = offset * (1 - 0.9**horizon) / 0.1
+        bounds = (np.array([found.value, found.upper_bound]) - shift) / scale
+        return *bounds, found.converged, found.policy.nodes
+
+    assert planned(scale, offset) == pytest.approx(planned(1, 0), abs=1e-6)
+
+
+def test_costs_and_rewards_by_channel_are_paid():
+    emission = {"mood": [[[0.8, 0.2]], [[0.3, 0.7]]], "pulse": [[[0.5, 0.5]]] * 2}
+    labels = {"mood": ["bad", "good"], "pulse": ["low", "high"]}
+    model = om.POMDP(
+        [1], [[[1]]] * 2, emission, emission_given="action", observation_labels=labels,
+        action_labels=["wait", "visit"],
+    )  # fmt: skip
+    for cost, best in (0.25, 0.45), (0.75, 0.2):
+        task = {"reward": {"mood": {"good": 1.0}}, "cost": {"visit": cost}, "discount": 0.5}
+        planned = om.plan(model, **task)
+        assert planned.value == pytest.approx(2 * best)
+        assert om.evaluate(model, planned.policy, **task) == pytest.approx(2 * best)
+
+
 def test_a_model_without_rewards_or_under_jit_is_refused():
     with pytest.raises(ValueError, match="no rewards"):
         om.plan(random_model(0), horizon=2)
-    with pytest.raises(ValueError, match="cannot run under jit"):
+    with pytest.raises(ValueError, match="cannot be traced"):
         jax.jit(lambda model: om.plan(model).value)(om.POMDP(**TIGER, horizon=2))

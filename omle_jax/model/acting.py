@@ -85,7 +85,7 @@ def indexed_step(
     count, seen = len(policy.spaces.observations), jnp.asarray(observation, jnp.int32)
     seen = jnp.where((seen >= 0) & (seen < count), seen, count)
     quantiles = jnp.zeros(2) if uniform is None else uniform
-    index = policy.opening[_drawn(policy.weights, quantiles[0]), seen]
+    index = policy.opening[quantile_index(policy.weights, quantiles[0]), seen]
     if len(policy.successor):
         paid = 0
         if policy.spaces.rewards is not None and reward is not None:
@@ -98,12 +98,12 @@ def indexed_step(
     able = node.step < policy.horizon
     if uniform is None:
         able &= ((probs > 0).sum() == 1) & ((policy.weights > 0).sum() == 1)
-    action = jnp.where(able, _drawn(probs, quantiles[1]), -1)
+    action = jnp.where(able, quantile_index(probs, quantiles[1]), -1)
     moved = Node(*(jnp.asarray(part, jnp.int32) for part in (node.step + 1, index, action)))
     return moved.action, moved
 
 
-def _drawn(probs: jax.Array, uniform: jax.Array) -> jax.Array:
+def quantile_index(probs: jax.Array, uniform: jax.Array) -> jax.Array:
     """The index at a quantile. An entry of probability zero is never drawn, despite rounding."""
     totals = jnp.cumsum(probs)
     beyond = (probs > 0) & (totals > uniform * totals[-1])

@@ -9,9 +9,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import contract, is_traced, namespace, replaced
+from omle_jax.base.checks import check_discount
 from omle_jax.model.joint import joint
 from omle_jax.model.policy import Horizon
 from omle_jax.model.pomdp import POMDP, Reward, check_model, step_tables, with_task
+from omle_jax.model.rewards import by_observation
+from omle_jax.model.shapes import Shapes
 from omle_jax.model.symbols import opening_emission, stacked, step_emission, step_reward
 
 
@@ -60,6 +63,15 @@ def dynamics(model: POMDP, pay: Callable[[Any], Any] | None = None) -> Dynamics:
     reward = _expected(transition, emission.sum(-1), pay(step_reward(model)))
     horizon = model.horizon or math.inf
     return Dynamics(opening, opening_reward, transition, goes_on, reward, model.discount, horizon)
+
+
+def goes_on_for_ever(model: POMDP, discount: float | None, reward: Reward | None) -> bool:
+    """Whether the task is discounted, and neither the model nor `reward` gives it a horizon."""
+    shapes = Shapes(None)
+    if reward is not None:
+        by_observation(reward, model.spaces, shapes)
+    discount = model.discount if discount is None else check_discount(discount)
+    return model.horizon is None and shapes.horizon is None and bool(discount < 1)
 
 
 def planning_task(

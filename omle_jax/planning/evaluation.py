@@ -14,6 +14,7 @@ from omle_jax.model.policy import Horizon, Policy, check_policy, in_spaces, unro
 from omle_jax.model.pomdp import POMDP, Reward, check_model
 from omle_jax.model.symbols import emitting, learner_spaces
 from omle_jax.planning.fixed_point import fixed_point
+from omle_jax.planning.problem import Problem
 
 
 def evaluate(
@@ -38,7 +39,10 @@ def evaluate(
     task = planning_task(model, horizon, discount, reward, cost)
     read = policy.spaces.rewards
     if read is None or model.hidden_reward is None:
-        return controller_value(dynamics(task), controller(policy, task))
+        arrays = controller(policy, task)
+        if _solves_on_host(task, arrays):
+            return jnp.asarray(_host_solution(task, arrays), task.initial.dtype)
+        return controller_value(dynamics(task), arrays)
     # The policy reads the hidden rewards as symbols, even where `reward` replaces what is paid.
     if policy.spaces.open_rewards and not is_traced(model):
         read = learner_spaces(model).rewards
@@ -58,8 +62,8 @@ class Controller(NamedTuple):
 
 
 def controller(policy: Policy, model: POMDP) -> Controller:
-    """The policy as a controller for the model's horizon, or its own if the model has none."""
-    horizon = model.horizon or policy.horizon
+    """The policy as a controller for the model's horizon, or for ever if it has none."""
+    horizon: Horizon = model.horizon or math.inf
     check_policy(policy, horizon)
     policy = in_spaces(policy, model.spaces)
     probs, successor = policy.action_probs, policy.successor
@@ -87,7 +91,28 @@ def padded_controller(policy: Policy, model: POMDP, least: int) -> Controller:
 
 def host_value(model: POMDP, policy: Policy) -> float:
     """`evaluate` for a loop that meets policies of many sizes, in a model that emits symbols."""
+    if model.horizon is None and _solves_on_host(model, arrays := controller(policy, model)):
+        return _host_solution(model, arrays)
     return float(controller_value(dynamics(model), padded_controller(policy, model, 64)))
+
+
+def _solves_on_host(model: POMDP, policy: Controller) -> bool:
+    """Whether the planner's own solver applies, which is sparse and works in float64."""
+    if model.horizon is not None or is_traced(model, policy):
+        return False
+    return bool((np.count_nonzero(policy.action_probs, axis=-1) == 1).all())
+
+
+def _host_solution(model: POMDP, policy: Controller) -> float:
+    from omle_jax.planning.policy_graph import PolicyGraph
+
+    problem, policy = Problem(model), jax.device_get(policy)
+    step, actions = problem.steps[0], policy.action_probs[0].argmax(1)
+    successors = policy.successor[0, np.arange(len(actions)), actions % policy.successor.shape[2]]
+    links = np.column_stack([actions, successors, successors[:, 0]])
+    values = PolicyGraph.solved(step, links, 1e-13 / (1 - step.discount) ** 2).vectors
+    earned = policy.weights[:, None, None] * problem.opening * values[policy.opening]
+    return problem.returned(earned.sum() / policy.weights.sum(dtype=np.float64))
 
 
 @jax.jit

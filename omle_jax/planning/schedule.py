@@ -1,20 +1,22 @@
-"""Which sweep to run next, how wide, and when to stop."""
+"""Which bound to work on next, how widely, and when to stop."""
 
-import contextlib
 import dataclasses
 import enum
 import math
 import time
+from collections.abc import Callable
+from typing import Protocol
 
-from omle_jax.planning.sweeps import NARROWEST, Bounds, OutOfTime
+from omle_jax.planning.sampling import NARROWEST
 
-# A kind of sweep that has stopped paying runs at this fraction of the width.
-IDLE_SHARE = 1 / 16
-# A sweep pays if it moves its bound by this share of the gap. A better policy is worth more than
-# a better certificate, and its sweeps cost less.
-USEFUL_TIGHTENING, USEFUL_IMPROVEMENT = 0.15, 0.003
-# The rounds at the full size budget. Each draws its beliefs from the bounds that the last left.
-FULL_ROUNDS = 2
+# A round counts as at least this long, so the clock has no say in a small problem's plan.
+SHORTEST_ROUND = 0.1
+# Closing the gap with a better policy is worth this many times closing it with a better bound.
+POLICY_WORTH = 3
+# However little they pay, improving and tightening get these shares of the time.
+LEAST_SHARES = 0.25, 0.1
+# At the size budget, a kind of round ends once two have each closed less than this of the gap.
+USEFUL = 0.05
 
 
 class Stop(enum.Enum):
@@ -23,76 +25,110 @@ class Stop(enum.Enum):
     CLOSED = enum.auto()
     TIME = enum.auto()
     SIZE = enum.auto()
+    INTERRUPT = enum.auto()
+
+
+class OutOfTime(Exception):
+    """The deadline passed during a round. Both bounds are still valid."""
+
+
+class Bounds(Protocol):
+    """A policy's value and a bound on every other's, in mapped rewards.
+
+    Each round returns whether memory has room for a wider one.
+    """
+
+    @property
+    def value(self) -> float: ...
+    @property
+    def upper_bound(self) -> float: ...
+    @property
+    def precision(self) -> float:
+        """A gap that rounding alone can leave."""
+
+    def wider(self, width: int, tightens: bool) -> int:
+        """The width of the round after one of `width`."""
+
+    def improve(self, width: int) -> bool:
+        """Look for a better policy."""
+
+    def tighten(self, width: int, slack: float) -> bool:
+        """Lower the upper bound, leaving out what cannot add more than `slack` to the return."""
 
 
 @dataclasses.dataclass
 class _Track:
-    """One kind of sweep, and how its last run went."""
+    """One kind of round: the width of its next one, and how the last ones went."""
 
     tightens: bool
+    wanted: int
     width: int = 0
     seconds: float = 0.0
-    pays: bool = True
+    spent: float = 0.0
+    rate: float = math.inf
+    idle_rounds: int = 0
 
-    def next_width(self, wanted: int, seconds_left: float) -> int:
-        """The width to run at, or 0 if no sweep is worthwhile or would end in time."""
-        if not self.pays:
-            wanted = int(wanted * IDLE_SHARE)
-            if wanted < 2 * self.width:
-                return 0
+    def next_width(self, seconds_left: float) -> int:
+        """The width to run at, or 0 if no round is worthwhile or would end in time."""
+        if self.idle_rounds >= 2:
+            return 0
         if not self.seconds or math.isinf(seconds_left):
-            return wanted
-        # Cost grows at most as the width squared. A sweep cut short is wasted, hence the margin.
+            return self.wanted
+        # Cost grows at most as the width squared. A round cut short is wasted, hence the margin.
         growth = math.sqrt(0.8 * max(seconds_left, 0) / self.seconds)
-        return min(wanted, math.ceil(growth * self.width)) if growth > 0.5 else 0
+        return min(self.wanted, math.ceil(growth * self.width)) if growth > 0.5 else 0
 
 
-def refine(bounds: Bounds, tolerance: float, widest: int, deadline: float) -> Stop:
-    """Run ever wider sweeps until the gap closes or a budget ends.
+def clock_check(deadline: float) -> Callable[[], None]:
+    """A function that raises `OutOfTime` once `time.monotonic` has passed `deadline`."""
 
-    `deadline` is a reading of `time.monotonic`, or infinite; then the clock affects nothing.
+    def check() -> None:
+        if time.monotonic() > deadline:
+            raise OutOfTime
+
+    return check
+
+
+def refine(
+    bounds: Bounds, tolerance: float, widest: int, deadline: float, report: Callable[[], None]
+) -> tuple[Stop, int]:
+    """Run ever wider rounds until the gap closes or a budget ends. Also gives the widest's width.
+
+    The next round is of the kind that has lately closed more of the gap in a second. With an
+    infinite `deadline` the clock affects nothing.
     """
-
-    def allowed() -> float:
-        return tolerance * max(1.0, abs(bounds.value))
+    blind, first_gap = bounds.value, bounds.upper_bound - bounds.value
 
     def gap() -> float:
         return bounds.upper_bound - bounds.value
 
-    tracks = [_Track(tightens=True), _Track(tightens=False)]
-    wanted, full_rounds = min(NARROWEST, widest), 0
-    if gap() <= allowed():
-        # A blind policy is optimal, but should still respond to what the model rules out.
-        with contextlib.suppress(OutOfTime):
-            bounds.improve(wanted)
-    while gap() > allowed():
-        if full_rounds == FULL_ROUNDS:
-            return Stop.SIZE
-        widths = []
-        for track in sorted(tracks, key=lambda track: not track.pays):
-            began, value, upper_bound = time.monotonic(), bounds.value, bounds.upper_bound
-            width = track.next_width(wanted, deadline - began)
-            if not width or gap() <= allowed():
-                continue
-            try:
-                if track.tightens:
-                    bounds.tighten(width, allowed() / 2)
-                else:
-                    bounds.improve(width)
-            except OutOfTime:
-                return Stop.TIME
-            widths.append(width)
-            track.width, track.seconds = width, time.monotonic() - began
-            if track.tightens:
-                track.pays = upper_bound - bounds.upper_bound > USEFUL_TIGHTENING * gap()
-            else:
-                track.pays = bounds.value - value > max(allowed(), USEFUL_IMPROVEMENT * gap())
-        if not widths and all(track.pays for track in tracks):
-            return Stop.TIME
-        if not widths or not any(track.pays for track in tracks):
-            for track in tracks:
-                track.pays = True
-        full_rounds += widest in widths
-        reached = max(track.width for track in tracks)
-        wanted = min(widest, reached * (4 if reached < 256 else 2))
-    return Stop.CLOSED
+    def allowed() -> float:
+        at_stake = min(max(bounds.upper_bound - blind, first_gap / 10), 1)
+        return max(tolerance * at_stake, bounds.precision)
+
+    tracks = [_Track(tightens, min(NARROWEST, widest)) for tightens in (False, True)]
+    stop = Stop.CLOSED
+    # Even where a blind policy is optimal, one round makes it respond to what it sees.
+    while gap() > allowed() or not tracks[0].width:
+        report()
+        began, before, spent = time.monotonic(), gap(), sum(track.spent for track in tracks)
+        able = [track for track in tracks if track.next_width(deadline - began)]
+        if not able:
+            stop = Stop.SIZE if all(track.idle_rounds >= 2 for track in tracks) else Stop.TIME
+            break
+        track = max(able, key=lambda t: (t.spent < LEAST_SHARES[t.tightens] * spent, t.rate))
+        width = track.next_width(deadline - began)
+        try:
+            room = bounds.tighten(width, allowed() / 2) if track.tightens else bounds.improve(width)
+        except OutOfTime:
+            stop = Stop.TIME
+            break
+        track.width, track.seconds = width, time.monotonic() - began
+        cost = SHORTEST_ROUND if math.isinf(deadline) else max(track.seconds, SHORTEST_ROUND)
+        gain = max(before - gap(), 0) / max(before, bounds.precision)
+        rate = gain / cost * (1 if track.tightens else POLICY_WORTH)
+        track.rate = (track.rate + rate) / 2 if track.spent else rate
+        track.spent += cost
+        track.wanted = min(bounds.wider(width, track.tightens), widest) if room else width
+        track.idle_rounds += track.wanted == width and gain < USEFUL
+    return Stop.CLOSED if gap() <= allowed() else stop, max(track.width for track in tracks)

@@ -1,40 +1,51 @@
 """One step of a model as two linear maps: beliefs go forward through it, and values come back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from omle_jax.base.arrays import at_step
-from omle_jax.model.dynamics import Dynamics
-
 # Below this, dividing by a branch's probability could overflow; it adds nothing to any value.
 IMPOSSIBLE = 1e-200
 # Batches are cut so that their temporaries hold about this many numbers, and so stay in the cache.
 BLOCK = 1 << 17
+# From this many states, tables may be sparse, and beliefs that are branch this many at a time, over
+# only the states that they can reach.
+SPARSE_FROM, SPARSE_BLOCK = 128, 8
 
 
 class Branches(NamedTuple):
-    """The M possible outcomes of acting in a batch of beliefs; `beliefs` is `[M, S]`."""
+    """The M possible outcomes of acting in a batch of beliefs.
+
+    `beliefs` has a column for each of `states`, and is 0 in every other state.
+    """
 
     parent: np.ndarray
     action: np.ndarray
     seen: np.ndarray
     chance: np.ndarray
     beliefs: np.ndarray
+    states: Any = slice(None)
+
+    def widened(self, rows: Any, count: int) -> np.ndarray:
+        """Some of the beliefs, over all `count` states."""
+        chosen = self.beliefs[rows]
+        if isinstance(self.states, slice):
+            return chosen
+        beliefs = np.zeros((len(chosen), count))
+        beliefs[:, self.states] = chosen
+        return beliefs
 
 
 class Step(ABC):
     """One step with S states, A actions and Y things to see. `reward` is `[A, S]`."""
 
-    def __init__(
-        self, transition: np.ndarray, seen: int, reward: np.ndarray, discount: float
-    ) -> None:
+    def __init__(self, moves: list[Any], seen: int, reward: np.ndarray, discount: float) -> None:
         self.reward, self.discount, self.seen = reward, discount, seen
         self.actions, self.states = reward.shape
-        self._forward = _compact(transition.transpose(0, 2, 1).reshape(-1, self.states))
+        self._moves = moves
 
     @cached_property
     def surprises(self) -> Branches:
@@ -44,6 +55,26 @@ class Step(ABC):
     @abstractmethod
     def branches(self, beliefs: np.ndarray, taken: np.ndarray | None = None) -> Branches:
         """Every outcome of `beliefs` `[B, S]`, under the actions that `taken` `[B, A]` marks."""
+
+    def outcomes(
+        self, beliefs: np.ndarray, taken: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, Branches]]:
+        """`branches` in bounded memory: blocks of rows of `beliefs`, each with its outcomes."""
+        order, cuts = np.arange(len(beliefs)), self.blocks(len(beliefs))
+        if self.states >= SPARSE_FROM and np.count_nonzero(beliefs) < beliefs.size / 4:
+            order = np.argsort(beliefs.argmax(1), kind="stable")
+            cuts = (slice(at, at + SPARSE_BLOCK) for at in range(0, len(order), SPARSE_BLOCK))
+        for cut in cuts:
+            rows = order[cut]
+            yield rows, self.branches(beliefs[rows], None if taken is None else taken[rows])
+
+    def later(self, links: np.ndarray, count: int) -> Callable[[np.ndarray], np.ndarray]:
+        """The map from the values of `count` nodes to what they add to the nodes `links`.
+
+        It is `back_up` without the reward, for when the same links are used many times.
+        """
+        actions, successors = links[:, 0], links[:, 1:-1]
+        return lambda values: self.discount * self._expected(actions, values[successors])
 
     @abstractmethod
     def _expected(self, actions: np.ndarray, ahead: np.ndarray) -> np.ndarray:
@@ -61,9 +92,21 @@ class Step(ABC):
         """One step of the fast informed bound (Hauskrecht, 2000), from `[A, S]` to `[A, S]`."""
         return self.reward + self.discount * self._best_ahead(values)
 
+    def possible_moves(self) -> float:
+        """At most how many combinations of state, action, sight and arrival can occur."""
+        return self.seen * sum(float((moves != 0).sum()) for moves in self._moves)
+
     def arrivals(self, beliefs: np.ndarray) -> np.ndarray:
         """`[B, A, S]`: where each action leads, before anything is seen."""
-        return (beliefs @ self._forward.T).reshape(len(beliefs), self.actions, self.states)
+        return (self._forward @ beliefs.T).T.reshape(len(beliefs), self.actions, self.states)
+
+    @cached_property
+    def _forward(self) -> Any:
+        if isinstance(self._moves[0], np.ndarray):
+            return np.concatenate([table.T for table in self._moves])
+        from scipy.sparse import vstack
+
+        return vstack([table.T for table in self._moves], "csr")
 
     def action_values(self, beliefs: np.ndarray, out: Branches, ahead: np.ndarray) -> np.ndarray:
         """`[B, A]`, from the value `ahead` `[M]` of each of the beliefs' branches."""
@@ -80,28 +123,68 @@ class _ByArrival(Step):
     """What is seen does not depend on the state left, so moving and seeing stay two factors."""
 
     def __init__(
-        self, transition: np.ndarray, emission: np.ndarray, reward: np.ndarray, discount: float
+        self, moves: list[Any], emission: np.ndarray, reward: np.ndarray, discount: float
     ) -> None:
-        super().__init__(transition, emission.shape[-1], reward, discount)
-        self._moves = [_compact(table) for table in transition]
+        super().__init__(moves, emission.shape[-1], reward, discount)
         by_sight = np.ascontiguousarray(emission[:, 0].transpose(0, 2, 1))
         self._sights = np.broadcast_to(by_sight, (self.actions, self.seen, self.states))
 
     def branches(self, beliefs: np.ndarray, taken: np.ndarray | None = None) -> Branches:
-        arrivals = self.arrivals(beliefs)
-        chance = (self._sights @ arrivals.transpose(1, 2, 0)).transpose(2, 0, 1)
+        arrivals, sights = self.arrivals(beliefs), self._sights
+        states: Any = slice(None)
+        if self.states >= SPARSE_FROM:
+            states = np.flatnonzero(
+                arrivals.any((0, 1)) if taken is None else arrivals[taken].any(0)
+            )
+            arrivals, sights = arrivals[..., states], sights[..., states]
+        arrivals, sights = np.ascontiguousarray(arrivals), np.ascontiguousarray(sights)
+        chance = (sights @ arrivals.transpose(1, 2, 0)).transpose(2, 0, 1)
         parent, action, seen = _possible(chance, taken)
         chance = chance[parent, action, seen]
         after = arrivals[parent, action]
-        after *= self._sights[action, seen]
+        after *= sights[action, seen]
         after /= chance[:, None]
-        return Branches(parent, action, seen, chance, after)
+        return Branches(parent, action, seen, chance, after, states)
+
+    def later(self, links: np.ndarray, count: int) -> Callable[[np.ndarray], np.ndarray]:
+        from scipy.sparse import coo_array, csr_array
+
+        order = np.argsort(links[:, 0], kind="stable")
+        actions, successors = links[order, :1], links[order, 1:-1]
+        # Sights that lead a node to the same successor are summed into one edge.
+        pairs = np.arange(len(links))[:, None] * count + successors
+        edges, edge = np.unique(pairs.ravel(), return_inverse=True)
+        sight = (actions * self.seen + np.arange(self.seen)).ravel()
+        shape = len(edges), self.actions * self.seen
+        chosen = csr_array((np.full(len(edge), self.discount), (edge, sight)), shape)
+        chance = (chosen @ self._sparse_sights).tocoo()
+        ends = (np.stack(np.divmod(edges, count)) * self.states).astype(np.int32)
+        index = tuple(end[chance.row] + chance.col.astype(np.int32) for end in ends)
+        seeing = coo_array((chance.data, index), (len(links) * self.states, count * self.states))
+        cuts = np.searchsorted(actions[:, 0], np.arange(self.actions + 1))
+        groups = [(self._moves[a], slice(*cuts[a : a + 2])) for a in np.unique(actions)]
+
+        def later(values: np.ndarray) -> np.ndarray:
+            arrived = (seeing @ values.ravel()).reshape(len(links), self.states)
+            added = np.empty_like(arrived)
+            for moves, rows in groups:
+                added[order[rows]] = (moves @ arrived[rows].T).T
+            return added
+
+        return later
+
+    @cached_property
+    def _sparse_sights(self) -> Any:
+        from scipy.sparse import csr_array
+
+        return csr_array(self._sights.reshape(-1, self.states))
 
     def _expected(self, actions: np.ndarray, ahead: np.ndarray) -> np.ndarray:
         arrived = np.einsum("nys,nys->ns", self._sights[actions], ahead)
         for action, moves in enumerate(self._moves):
             rows = actions == action
-            arrived[rows] = arrived[rows] @ moves.T
+            if rows.any():
+                arrived[rows] = (moves @ arrived[rows].T).T
         return arrived
 
     def _best_ahead(self, values: np.ndarray) -> np.ndarray:
@@ -117,9 +200,10 @@ class _ByMove(Step):
     """What is seen depends on the whole move, so one table holds P(sight, arrival | state)."""
 
     def __init__(
-        self, transition: np.ndarray, emission: np.ndarray, reward: np.ndarray, discount: float
+        self, moves: list[Any], emission: np.ndarray, reward: np.ndarray, discount: float
     ) -> None:
-        super().__init__(transition, emission.shape[-1], reward, discount)
+        super().__init__(moves, emission.shape[-1], reward, discount)
+        transition = np.stack(moves)
         self._joint = np.ascontiguousarray((transition[..., None] * emission).transpose(1, 0, 3, 2))
 
     def branches(self, beliefs: np.ndarray, taken: np.ndarray | None = None) -> Branches:
@@ -137,15 +221,16 @@ class _ByMove(Step):
         return (self._joint @ values.T).max(-1).sum(-1).T
 
 
-def steps_of(process: Dynamics) -> list[Step]:
-    """A step for each action of the horizon; a stationary model's are all one object."""
-    tables = (process.transition, process.emission, process.reward)
-    kind = _ByMove if process.emission.shape[2] > 1 else _ByArrival
-    steps: list[Step] = []
-    for index in range(max(map(len, tables))):
-        transition, emission, reward = (at_step(table, index) for table in tables)
-        steps.append(kind(transition, emission, reward, float(process.discount)))
-    return steps * (process.horizon // len(steps))
+def make_step(
+    discount: float, transition: np.ndarray, emission: np.ndarray, reward: np.ndarray
+) -> Step:
+    """A step from one step of `Dynamics`. The rows of `transition` are made to sum to 1."""
+    by_move = emission.shape[1] > 1
+    moves = [table.astype(np.float64) for table in transition] if by_move else _compact(transition)
+    moves = [table * (1 / table.sum(1))[:, None] for table in moves]
+    if not isinstance(moves[0], np.ndarray):
+        moves = [table.tocsr() for table in moves]
+    return (_ByMove if by_move else _ByArrival)(moves, emission, reward, discount)
 
 
 def blocks(count: int, size: int) -> Iterator[slice]:
@@ -169,10 +254,16 @@ def _possible(chance: np.ndarray, taken: np.ndarray | None) -> tuple[Any, Any, A
     return parent, action, seen
 
 
-def _compact(matrix: np.ndarray) -> Any:
-    """The matrix in sparse form where products with it are then faster."""
-    if matrix.shape[1] < 128 or np.count_nonzero(matrix) > matrix.size / 32:
-        return np.ascontiguousarray(matrix)
+def is_sparse(transition: Any) -> bool:
+    """Whether products with these transitions are faster in sparse form."""
+    table = np.asarray(transition)
+    return table.shape[-1] >= SPARSE_FROM and np.count_nonzero(table) <= table.size / 32
+
+
+def _compact(transition: np.ndarray) -> list[Any]:
+    """Each action's table in float64, and in sparse form where products are then faster."""
+    if not is_sparse(transition):
+        return list(transition.astype(np.float64))
     from scipy.sparse import csr_array
 
-    return csr_array(matrix)
+    return [csr_array(table).astype(np.float64) for table in transition]

@@ -1,30 +1,19 @@
-"""The upper bound: the fast informed bound, tightened at beliefs where a better one is known."""
+"""The upper bound for a finite horizon: the fast informed bound, tightened at points."""
 
-from functools import lru_cache
+from collections.abc import Callable
 
 import numpy as np
 
+from omle_jax.planning.sampling import SAME, fingerprint
 from omle_jax.planning.steps import Step, best_match
 
-# Beliefs whose fingerprints are this close count as one.
-SAME = 1e-11
 # How far a point may stick out of a belief in one state. The excess is charged for in full.
 OVERHANG = 1e-10
 # The most points that are searched for the one nearest to a belief.
 LANDMARKS = 1024
 
 
-def fingerprint(beliefs: np.ndarray) -> np.ndarray:
-    """A fixed linear map of each belief to a number from 0 to 1, to sort and match them by."""
-    return beliefs @ _direction(beliefs.shape[1])
-
-
-@lru_cache(maxsize=8)
-def _direction(states: int) -> np.ndarray:
-    return np.random.default_rng(0).random(states)
-
-
-class Ceiling:
+class UpperBound:
     """One step's upper bound on the optimal value.
 
     The optimal value V, extended to unnormalised beliefs, is convex and scales with them. So for
@@ -39,7 +28,7 @@ class Ceiling:
         informed: `[A, S]`. No policy that starts with an action earns more from a state.
     """
 
-    def __init__(self, step: Step, ahead: "Ceiling | None") -> None:
+    def __init__(self, step: Step, ahead: "UpperBound | None") -> None:
         self.informed: np.ndarray = step.reward if ahead is None else step.informed(ahead.informed)
         # No policy loses more than this from here on.
         self._loss: float = max(0.0, -step.reward.min()) + (
@@ -66,8 +55,15 @@ class Ceiling:
         """The action that the informed bound favours at each belief."""
         return best_match(beliefs, self.informed)
 
-    def add(self, beliefs: np.ndarray, action_values: np.ndarray) -> None:
-        """Take in upper bounds `[B, A]` on each action's value at beliefs, the weightiest first."""
+    def tighten(
+        self, step: Step, beliefs: np.ndarray, ahead: "UpperBound", check: Callable[[], None]
+    ) -> None:
+        """Back the bound up at `beliefs`, the weightiest first, and keep them as points."""
+        action_values = np.empty((len(beliefs), step.actions))
+        for rows, out in step.outcomes(beliefs):
+            check()
+            later = ahead.value(out.widened(slice(None), step.states))
+            action_values[rows] = step.action_values(beliefs[rows], out, later)
         certain, state = np.nonzero(beliefs >= 1)
         exactly = np.count_nonzero(beliefs[certain], axis=1) == 1
         certain, state = certain[exactly], state[exactly]

@@ -1,0 +1,141 @@
+"""The upper bound with no horizon: a finite graph of beliefs, solved by policy iteration.
+
+Every outcome of acting at a point is a mixture of points, of which the first S are the certain
+beliefs. An agent that is told which of them it is at, one action late, can only do better than one
+that is not. Its values solve
+
+    Q(p, a) = r(p, a) + discount * sum over outcomes of max over a' of sum over q of share Q(q, a'),
+
+which is the fast informed bound (Hauskrecht, 2000) with the points as states.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from omle_jax.planning.interpolation import Points
+from omle_jax.planning.linear_system import solve
+from omle_jax.planning.problem import Problem
+
+# The certain beliefs are all linked at the start if that takes no more shares than this.
+# Otherwise they start from a few steps of value iteration, and are linked as they are visited.
+LINKED_UP_TO, _FIRST_STEPS = 4e6, 30
+# Actions within this share of the gap of the best are visited too.
+_NEARLY_BEST = 0.1
+_MOST_IMPROVEMENTS = 30
+
+
+class BeliefGraph:
+    """Points, the mixtures that link them, and their values.
+
+    `values` only steers the search. The bound is certified by the equation's largest residual.
+
+    Attributes:
+        values: `[S + P, A]`, Q at the certain beliefs and then at `points`.
+        points: `[P, S]`, of which the first are the problem's roots.
+        bound: No policy earns more.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._step = step = problem.steps[0]
+        self._chances, self._roots = problem.chances, step.states + np.arange(len(problem.roots))
+        self.bound = max(float(step.reward.max()), 0) / (1 - step.discount)
+        informed = np.full(step.reward.shape, self.bound)
+        linked = step.possible_moves() <= LINKED_UP_TO
+        for _ in range(0 if linked else _FIRST_STEPS):
+            informed = step.informed(informed)
+        # A pair of point and action that has no links yet is paid a bound on its whole value.
+        self.values, self._paid = informed.T, informed.T.copy()
+        self.points = np.empty((0, step.states))
+        self._shares, self._pair = sparse.csr_array((0, step.states)), np.empty(0, np.int32)
+        taken = np.full(self.values.shape, linked)
+        self.extend(problem.roots, problem.roots @ self.values, taken, 1, lambda: None)
+        self.solve(1e-9 * self.bound, lambda: None)
+
+    @property
+    def size(self) -> int:
+        """About how many bytes a round of work on it takes."""
+        return 48 * self._shares.nnz + 24 * self.points.size
+
+    def beliefs(self, index: np.ndarray) -> np.ndarray:
+        """The beliefs for some rows of `values`."""
+        states = self._step.states
+        beliefs, certain = self.points[np.maximum(index - states, 0)], index < states
+        beliefs[certain] = index[certain, None] == np.arange(states)
+        return beliefs
+
+    def extend(
+        self,
+        points: np.ndarray,
+        guesses: np.ndarray,
+        taken: np.ndarray,
+        rare: float,
+        check: Callable[[], None],
+    ) -> None:
+        """Add points and link them, and link the older pairs that `taken` marks afresh.
+
+        An outcome less likely than `rare` is mixed from certain beliefs alone.
+        """
+        step = self._step
+        self.points = np.concatenate([self.points, points])
+        self.values = np.concatenate([self.values, guesses])
+        self._paid = np.concatenate([self._paid, guesses])
+        taken = np.concatenate([taken, np.ones(guesses.shape, bool)])
+        kept = np.flatnonzero(~taken.ravel()[self._pair])
+        pairs, parts = [self._pair[kept]], [self._shares[kept]]
+        parts[0].resize(len(kept), len(self.values))
+        known, changed = Points(self.points, self.values), np.flatnonzero(taken.any(1))
+        for index in np.split(changed, range(512, len(changed), 512)):
+            beliefs = self.beliefs(index)
+            self._paid[index] = np.where(taken[index], beliefs @ step.reward.T, self._paid[index])
+            for rows, out in step.outcomes(beliefs, taken[index]):
+                check()
+                shares = known.shares(out.beliefs, out.states, out.chance > rare)
+                shares.data *= np.repeat(step.discount * out.chance, np.diff(shares.indptr))
+                pairs.append((index[rows[out.parent]] * step.actions + out.action).astype(np.int32))
+                parts.append(shares)
+        self._shares, self._pair = sparse.vstack(parts, "csr"), np.concatenate(pairs)
+
+    def solve(self, slack: float, check: Callable[[], None]) -> None:
+        """Lower `bound` to within about `slack` of the graph's own value."""
+        paid, rate = self._paid.ravel(), 1 - self._step.discount
+        for improvement in range(_MOST_IMPROVEMENTS):
+            ahead = self._shares @ self.values
+            actions = ahead.argmax(1)
+            best = ahead[np.arange(len(ahead)), actions]
+            backed = paid + np.bincount(self._pair, best, len(paid))
+            excess = max((backed - self.values.ravel()).max(), 0) / rate
+            reached = self._chances @ self.values[self._roots].max(1)
+            self.bound = min(self.bound, float(reached + excess))
+            if improvement and excess <= max(slack, 1e-13 * np.abs(backed).max() / rate):
+                return
+            values = solve(self._chain(actions).dot, paid, backed, slack * rate / 4, check)
+            self.values = values.reshape(self.values.shape)
+
+    def visits(
+        self, gaps: np.ndarray, rng: np.random.Generator, check: Callable[[], None]
+    ) -> np.ndarray:
+        """The discounted visits to each point and action, when acting nearly best by `values`.
+
+        `gaps` is how far each point's value is above the lower bound.
+        """
+        ahead = self._shares @ np.column_stack([self.values, _NEARLY_BEST * gaps])
+        ahead = ahead[:, :-1] + ahead[:, -1:] * rng.random((len(ahead), self._step.actions))
+        first, start = self.values[self._roots], np.zeros(self.values.shape)
+        behind = first.max(1, keepdims=True) - first
+        near = np.maximum(_NEARLY_BEST * gaps[self._roots, None] + 1e-100 - behind, 0)
+        start[self._roots] = near * (self._chances / near.sum(1))[:, None]
+        back = self._chain(ahead.argmax(1)).T
+        visits = solve(back.dot, start.ravel(), start.ravel(), 1e-6, check)
+        return np.maximum(visits, 0).reshape(start.shape)
+
+    def _chain(self, actions: np.ndarray) -> Any:
+        """From pair to pair, when each outcome is followed by its action."""
+        shares, size, count = self._shares, self.values.size, len(actions)
+        columns = np.repeat(actions.astype(np.int32), np.diff(shares.indptr))
+        columns += shares.indices * np.int32(self._step.actions)
+        by_outcome = sparse.csr_array((shares.data, columns, shares.indptr), (count, size))
+        outcomes = self._pair, np.arange(count, dtype=np.int32)
+        return sparse.csr_array((np.ones(count), outcomes), (size, count)) @ by_outcome

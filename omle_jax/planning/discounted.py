@@ -1,0 +1,182 @@
+"""Both bounds with no horizon. A sweep's backups all go into one graph, which is then closed."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from omle_jax.model.policy import Policy
+from omle_jax.model.spaces import Spaces
+from omle_jax.planning.belief_graph import BeliefGraph
+from omle_jax.planning.budgets import belief_bytes
+from omle_jax.planning.export import cyclic_policy
+from omle_jax.planning.lower_bound import Nodes, blind_links, opening_nodes
+from omle_jax.planning.policy_graph import PolicyGraph
+from omle_jax.planning.problem import Problem
+from omle_jax.planning.refinement import add_points
+from omle_jax.planning.sampling import (
+    Front,
+    followed,
+    gathered,
+    played,
+    thinned,
+    truncated,
+    width_at,
+)
+
+# Beside the policy's own action, sweeps take the upper bound's with each of these weights in turn,
+# and a random one with a tenth of that.
+OPTIMISM = 1, 0.1, 0.01
+# A sweep ends at this depth, or where no more than this share of the gap is left to gain.
+DEEPEST, LEFT_OUT = 100, 0.02
+# A larger controller must be better by this share of the gap.
+WORTH_NODES = 1e-3
+
+
+class DiscountedBounds:
+    """The best controller so far and the belief graph, as `schedule.Bounds`.
+
+    They take about `memory` bytes at most, and values are solved to well within `tolerance`.
+    """
+
+    def __init__(
+        self, problem: Problem, check: Callable[[], None], tolerance: float, memory: float
+    ) -> None:
+        self._opening, self._step, self._check = problem.opening, problem.steps[0], check
+        self._rng, self._memory = np.random.default_rng(0), memory
+        self._root = Front(problem.roots, problem.chances, np.ones(len(problem.roots)))
+        self._exact = rounding = 1e-13 / (1 - self._step.discount) ** 2
+        self._graph = self._best = PolicyGraph.solved(self._step, blind_links(self._step), rounding)
+        self._upper = BeliefGraph(problem)
+        self._record, self._first_gap = self._earned(self._best), self._gap()
+        self._exact = max(min(tolerance / 1000, 1e-8) * min(self._first_gap, 1), rounding)
+        self.precision = 4 * self._exact
+        self._sweeps = 0
+        # Besides the roots, sweeps start where the last ended and where the upper bound goes.
+        self._ended: list[Front] = []
+        self._visited: list[Front] = []
+
+    @property
+    def value(self) -> float:
+        return self._earned(self._best) - self._best.error
+
+    @property
+    def upper_bound(self) -> float:
+        return self._upper.bound
+
+    def wider(self, width: int, tightens: bool) -> int:
+        return math.ceil(width * (1.5 if tightens and width < 128 else 1.2))
+
+    def improve(self, width: int) -> bool:
+        """Back up at up to `width` beliefs a step of the policy's play, and close the graph."""
+        old, most = (
+            self._graph,
+            0.6 * self._memory / belief_bytes(self._step.states, self._step.seen),
+        )
+        fronts = self._forward(width, most)
+        graph = old.reached(np.arange(len(old.links)))
+        for front in reversed(fronts):
+            graph.grow(front.beliefs, self._check)
+        fronts.append(self._root)
+        beliefs = np.concatenate([*(front.beliefs for front in fronts), old.witnesses])
+        weight = np.concatenate([front.weight for front in fronts])
+        drawn, weight = len(weight), np.append(weight, [weight.mean() / 10] * len(old.links))
+        del fronts
+
+        # Closing must keep half of what the backups gained. Failing that, it is done more gently.
+        before, grown, gap = self._earned(old), self._earned(graph), self._gap()
+        error = max(np.clip((grown - before) / 10, 1e-4 * gap, 0.02 * gap), self._exact)
+        enough = (before + grown) / 2 - max(min(error, old.error) / 10, self._exact)
+        unclosed = graph.reached(graph.best(beliefs))
+        self._consider(unclosed)
+        closed = graph.relinked(beliefs, weight, self._check)
+        closed = closed.evaluated(
+            error, self._check, lambda g: self._earned(g) < before - 0.1 * gap
+        )
+        self._consider(closed)
+        if self._earned(closed) < enough:
+            looped = graph.looped(beliefs).evaluated(error, self._check)
+            self._consider(looped)
+            closed = max(closed, looped, key=lambda g: (g.error < np.inf, self._earned(g)))
+        if self._earned(closed) < enough and len(unclosed.links) < min(2 * drawn, most):
+            closed = unclosed
+        self._graph = closed
+        return 1.2 * len(beliefs) < most
+
+    def tighten(self, width: int, slack: float) -> bool:
+        """Add up to `width` points to the belief graph, and solve it."""
+        upper, room = self._upper, self._upper.size < 0.3 * self._memory
+        negligible, rng = self._negligible(), self._rng
+        visited = add_points(
+            self._step, upper, self._graph, width, room, negligible, rng, self._check
+        )
+        self._visited = [visited]
+        upper.solve(max(self._gap() / 100, slack / 10), self._check)
+        self._consider(self._best)
+        return room
+
+    def result(self, spaces: Spaces) -> tuple[Policy, float, np.ndarray, np.ndarray]:
+        """The best controller, pruned: its policy, exact value, α-vectors and their actions."""
+        graph, count = self._best.reached(opening_nodes(self._best, self._opening)), 0
+        del self._graph
+        while count != len(graph.links) or graph.error > self._exact:
+            count, graph = len(graph.links), graph.evaluated(self._exact, lambda: None)
+            graph = graph.undominated(opening_nodes(graph, self._opening))
+        policy = cyclic_policy(graph.links, opening_nodes(graph, self._opening), spaces)
+        return policy, self._earned(graph), graph.vectors, graph.links[:, 0]
+
+    def _forward(self, width: int, most: float) -> list[Front]:
+        step, graph, rng = self._step, self._graph, self._rng
+        informed = self._upper.values[: step.states]
+        optimism = OPTIMISM[self._sweeps % len(OPTIMISM)]
+        starts = [f for f in self._ended + self._visited * (optimism == 1) if len(f.weight)]
+        starts = [front._replace(weight=front.weight / front.weight.sum() / 2) for front in starts]
+        fronts = [thinned([self._root, *starts], width, rng)]
+        self._sweeps, self._ended = self._sweeps + 1, []
+        left_out, negligible = LEFT_OUT * self._gap(), self._negligible()
+        for depth in range(1, DEEPEST):
+            front = fronts[-1]
+            bounds, nodes = front.beliefs @ informed, graph.best(front.beliefs)
+            left = front.weight @ (bounds.max(1) - graph.value(front.beliefs, nodes=nodes))
+            if left < left_out and depth > 2 or step.discount**depth < 1e-9:
+                return fronts
+            most -= len(front.beliefs)
+            if most < width:
+                break
+            hoped = bounds.argmax(1)
+            # The first graph is blind, and not worth following.
+            own = graph.links[nodes, 0] if self._sweeps > 1 else hoped
+            parts = followed(step, front, played(own, hoped, step, optimism, optimism / 10, rng))
+            front = gathered(parts, width_at(depth, width, step.discount), rng, self._check)
+            if not len(front.beliefs):
+                return fronts
+            weight = front.weight * (step.discount**depth / front.weight.sum())
+            fronts.append(Front(truncated(front.beliefs, negligible), weight, front.stake))
+        self._ended = fronts[-1:]
+        return fronts
+
+    def _consider(self, graph: PolicyGraph) -> None:
+        """Keep the better controller, or the smaller of two alike, and know its value well."""
+        earned = self._earned(graph)
+        if graph.error < np.inf:
+            margin = max(WORTH_NODES * (self.upper_bound - self._record), self._exact)
+            size, best_size = len(graph.links), len(self._best.links)
+            if earned > self._record + (
+                margin if size > best_size else -margin * (size < best_size)
+            ):
+                self._best, self._record = graph, max(earned, self._record)
+        best = self._best
+        if best.error > max(self._gap() / 4, self._exact):
+            self._best = best.evaluated(max(best.error / 1000, self._exact), self._check)
+            self._record = self._earned(self._best)
+
+    def _earned(self, graph: Nodes) -> float:
+        return float(self._root.weight @ graph.value(self._root.beliefs))
+
+    def _gap(self) -> float:
+        return max(self.upper_bound - self.value, self._exact)
+
+    def _negligible(self) -> float:
+        """A probability that costs a small part of the gap if it is mishandled at every step."""
+        share = min(self._gap() / self._first_gap, 1)
+        return max(0.01 * (1 - self._step.discount) * share, 1e-9)

@@ -1,0 +1,106 @@
+"""Drawing the beliefs at which the bounds are improved."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from omle_jax.planning.steps import IMPOSSIBLE, Step
+
+# Beliefs whose fingerprints are this close count as one.
+SAME = 1e-11
+# However much a step is discounted, it may have this many beliefs.
+NARROWEST = 16
+
+
+class Front(NamedTuple):
+    """Beliefs `[B, S]`, how often each is reached, and what is at stake there."""
+
+    beliefs: np.ndarray
+    weight: np.ndarray
+    stake: np.ndarray
+
+
+def fingerprint(beliefs: np.ndarray) -> np.ndarray:
+    """A fixed linear map of each belief to a number from 0 to 1, to sort and match them by."""
+    return beliefs @ _direction(beliefs.shape[1])
+
+
+def keys(beliefs: np.ndarray) -> np.ndarray:
+    """A number for each belief, the same for those that count as one."""
+    return np.rint(fingerprint(beliefs) / SAME)
+
+
+@lru_cache(maxsize=8)
+def _direction(states: int) -> np.ndarray:
+    return np.random.default_rng(0).random(states)
+
+
+def width_at(depth: int, width: int, discount: float) -> int:
+    """A step's error counts by its discount, and its cost grows as its width squared."""
+    return max(int(width * discount ** (depth / 3)), min(width, NARROWEST))
+
+
+def truncated(beliefs: np.ndarray, least: float) -> np.ndarray:
+    """The beliefs without the states that they give less than `least` times their largest."""
+    beliefs = np.where(beliefs < least * beliefs.max(1, keepdims=True), 0, beliefs)
+    return beliefs / beliefs.sum(1, keepdims=True)
+
+
+def played(
+    own: np.ndarray,
+    hoped: np.ndarray,
+    step: Step,
+    optimism: float,
+    exploration: float,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Shares `[B, A]` for the policy's own action, the upper bound's and a random one."""
+    rows, share = np.arange(len(own)), np.zeros((len(own), step.actions))
+    share[rows, rng.integers(step.actions, size=len(rows))] = exploration
+    share[rows, hoped] = optimism
+    share[rows, own] = 1
+    return share
+
+
+def followed(step: Step, front: Front, share: np.ndarray) -> Iterator[Front]:
+    """The beliefs that come next when each action has its `share` `[B, A]` of a belief's weight."""
+    for rows, out in step.outcomes(front.beliefs, share > 0):
+        parent = rows[out.parent]
+        weight = front.weight[parent] * share[parent, out.action] * out.chance
+        beliefs = out.widened(weight > 0, step.states)
+        yield Front(beliefs, weight[weight > 0], np.ones(len(beliefs)))
+
+
+def gathered(
+    parts: Iterable[Front], width: int, rng: np.random.Generator, check: Callable[[], None]
+) -> Front:
+    """`thinned` as the parts come, so that memory follows `width` and not the branching."""
+    pool: list[Front] = []
+    for part in parts:
+        check()
+        if sum(len(front.beliefs) for front in pool) > 4 * width:
+            pool = [thinned(pool, 2 * width, rng)]
+        pool.append(part)
+    return thinned(pool, width, rng)
+
+
+def thinned(parts: list[Front], width: int, rng: np.random.Generator) -> Front:
+    """Merge equal beliefs, and draw `width` of them by weight times stake, the largest first.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007): large items are certain to stay,
+    and each small one that stays takes on the weight of those that go.
+    """
+    beliefs, weight, stake = (
+        parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+    )
+    _, kept, group = np.unique(keys(beliefs), return_index=True, return_inverse=True)
+    weight, stake = np.bincount(group, weight, len(kept)), stake[kept]
+    size = np.maximum(weight * stake, IMPOSSIBLE)
+    priority = size / (1 - rng.random(len(size)))
+    order = np.argsort(-priority)
+    if len(order) > width:
+        size = np.maximum(size, priority[order[width]])
+    order = order[:width]
+    return Front(beliefs[kept[order]], size[order] / stake[order], stake[order])
