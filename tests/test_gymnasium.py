@@ -156,8 +156,9 @@ def test_listed_infos_keep_the_last_observation():
 
 def test_the_old_gym_interface_is_refused():
     old = Countdown(lambda episode, left, outcome: (*outcome[:3], {"lives": 3}))
-    with pytest.raises(ValueError, match="step must return .* truncated.*shimmy"):
-        om.simulate(old, episodes=1, key=KEY, horizon=3)
+    for env in (old, TimeLimit(old, 3)):
+        with pytest.raises(ValueError, match="step must return .* truncated.*shimmy"):
+            om.simulate(env, episodes=1, key=KEY, horizon=3)
     old.reset = lambda seed: 1
     with pytest.raises(ValueError, match=r"reset must return \(observation, info\)"):
         om.simulate(old, episodes=1, key=KEY, horizon=3)

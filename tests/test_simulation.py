@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 import tracemalloc
@@ -170,6 +171,20 @@ def test_a_policy_with_cycles_plays_to_any_horizon(kind):
     env = om.POMDP(**random_tables(0, 2, 2, 2), reward=[0, 1])
     data = om.simulate(kind(env), policy, episodes=2, horizon=5, key=KEY)
     assert data.actions.tolist() == [[0, 1, 0, 1, 0]] * 2
+
+
+def test_a_policy_that_found_its_rewards_reads_those_of_a_table():
+    model = om.POMDP(**random_tables(0, 2, 2, 2), reward=[0.1, 0.8], horizon=2)
+    spaces = dataclasses.replace(model.spaces, rewards=(0.0, 1.0), open_rewards=True)
+    # Its second action is the index of its first reward.
+    successor = np.broadcast_to([0, 1], (1, 2, 1, 3, 2))
+    policy = om.Policy(
+        np.ones(1), np.zeros((1, 3), int), np.eye(2)[None].repeat(2, 0), successor, spaces
+    )
+    data = om.simulate(model, policy, episodes=50, key=KEY)
+    assert (data.actions[:, 1] == data.observations[:, 1]).all() and 0 < data.actions[
+        :, 1
+    ].mean() < 1
 
 
 class Delegate:

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from omle_jax.model.policy import Policy, check_policy, in_spaces, unrolled
+from omle_jax.environments.sampling import indexed_for
+from omle_jax.model.policy import Policy, check_policy, unrolled
 from omle_jax.model.spaces import Spaces
 
 
@@ -31,7 +32,7 @@ def check_agent(agent: Any) -> None:
         inspect.signature(agent.act).bind(None, None, reward=None, key=None)
     except TypeError:
         raise ValueError(
-            f"{type(agent).__name__} must have the methods start() -> node and "
+            "an agent must be an object with the methods start() -> node and "
             "act(node, observation, *, reward, key) -> action, node"
         ) from None
     return None
@@ -60,11 +61,10 @@ class PolicyActor:
         self._columns: dict[int, int] | None = None
         if spaces.open_observations:
             spaces, self._columns = dataclasses.replace(spaces, observations=own.observations), {}
-        if spaces.open_rewards:
-            spaces = dataclasses.replace(spaces, rewards=own.rewards)
-        policy = jax.tree.map(np.asarray, in_spaces(policy, spaces, "the environment"))
+        policy = jax.tree.map(np.asarray, indexed_for(policy, spaces, "the environment"))
         self._policy = unrolled(policy, horizon)
-        self._midpoints = [(a + b) / 2 for a, b in itertools.pairwise(spaces.rewards or ())]
+        values = policy.spaces.rewards or ()
+        self._midpoints = [(low + high) / 2 for low, high in itertools.pairwise(values)]
 
     def start(self, wave: list[Trace], rng: np.random.Generator) -> None:
         """Give each episode its first node."""

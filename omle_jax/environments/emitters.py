@@ -15,10 +15,9 @@ Move = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 class Emitted(NamedTuple):
-    """One step's symbols and rewards; `paid` indexes the emitted reward values."""
+    """One step's observations, rewards and endings."""
 
     seen: np.ndarray
-    paid: np.ndarray
     rewards: np.ndarray
     ended: np.ndarray
 
@@ -52,7 +51,7 @@ class Emitter:
         rewards = np.zeros(len(seen))
         if self._reward is not None:
             rewards = at_step(self._reward, step)[*move, seen, paid]
-        return Emitted(seen, paid, rewards, ended > 0)
+        return Emitted(seen, rewards, ended > 0)
 
 
 class ChannelEmitter:
@@ -71,11 +70,11 @@ class ChannelEmitter:
         """What follows the action of this step."""
         drawn = {name: one.after(step, move, rng).seen for name, one in self._emitters.items()}
         spaces, nothing = self._model.spaces, np.zeros(len(move[0]), int)
-        paid, tables = nothing, dict[Any, Any](self._model.reward or {})
+        tables: Any = self._model.reward or {}
         if spaces.rewards is not None:
-            paid, tables = drawn["reward"], {"reward": spaces.rewards}
+            tables = {"reward": spaces.rewards}
         rewards = np.zeros(len(nothing))
         for name, table in tables.items():
             rewards += at_step(stacked(table, 1), step + 1)[drawn[name]]
         seen = np.stack([drawn[name] for name in self._channels], -1)
-        return Emitted(seen, paid, rewards, (drawn["ended"] if spaces.ends else nothing) > 0)
+        return Emitted(seen, rewards, (drawn["ended"] if spaces.ends else nothing) > 0)

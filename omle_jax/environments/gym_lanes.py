@@ -135,12 +135,16 @@ def _made(env: Any) -> Any:
 
 
 def _stepped(env: Any, action: Any) -> Any:
-    result = env.step(action)
+    expected = "step must return (observation, reward, terminated, truncated, info)"
+    try:
+        result = env.step(action)
+    except ValueError as error:
+        # Gymnasium's own wrappers meet an old step first, and fail as they unpack it.
+        if "(expected 5, got 4)" not in str(error):
+            raise
+        raise ValueError(f"{expected}, not four values; {_OLD}") from error
     if not (isinstance(result, tuple | list) and len(result) == 5) or isinstance(result[3], dict):
-        raise ValueError(
-            f"step must return (observation, reward, terminated, truncated, info), not "
-            f"{result!r}; {_OLD}"
-        )
+        raise ValueError(f"{expected}, not {result!r}; {_OLD}")
     return result
 
 

@@ -1,12 +1,14 @@
 """Random draws on the host, for a batch of episodes at once."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from omle_jax.model.policy import Policy
+from omle_jax.model.policy import Policy, in_spaces
+from omle_jax.model.spaces import Spaces, nearest_reward
 
 # Up to this many entries, comparing with whole rows costs less than bisecting them.
 _FEW_ENTRIES = 4096
@@ -40,6 +42,15 @@ def draw(
     return found - first
 
 
+def indexed_for(policy: Policy, spaces: Spaces, owner: str) -> Policy:
+    """`in_spaces`, where a policy keeps its own reward values if either side found them as they
+    came. Whoever plays it takes the nearest."""
+    own = policy.spaces
+    if spaces.rewards is None and (spaces.open_rewards or own.open_rewards):
+        spaces = dataclasses.replace(spaces, rewards=own.rewards, open_rewards=True)
+    return in_spaces(policy, spaces, owner)
+
+
 class Controller:
     """A policy acting in many episodes at once.
 
@@ -62,11 +73,13 @@ class Controller:
     def advance(
         self, step: int, nodes: np.ndarray, actions: np.ndarray, seen: np.ndarray, paid: np.ndarray
     ) -> Int[np.ndarray, " N"]:
-        """The next nodes, given the indices of the actions, observations and rewards."""
+        """The next nodes, given the indices of the actions and observations, and the rewards."""
         successor = self._policy.successor[step]
-        _, by_action, _, by_reward = successor.shape
-        taken, earned = actions if by_action > 1 else 0, paid if by_reward > 1 else 0
-        return successor[nodes, taken, self._columns(seen), earned]
+        values = self._policy.spaces.rewards
+        earned = 0 if values is None else nearest_reward(paid, values)[0]
+        return successor[
+            nodes, actions if successor.shape[1] > 1 else 0, self._columns(seen), earned
+        ]
 
     def _columns(self, seen: np.ndarray) -> np.ndarray | int:
         """The policy's index of each observation. Channels, `[N, C]`, are taken jointly."""

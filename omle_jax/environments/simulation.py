@@ -16,18 +16,19 @@ from omle_jax.environments.lanes import ModelLane
 from omle_jax.environments.player import Player
 from omle_jax.environments.returns import costs_of
 from omle_jax.environments.rollout import rollout
+from omle_jax.environments.sampling import indexed_for
 from omle_jax.environments.source import open_environment
 from omle_jax.environments.tabular import Simulator, agent_spaces
 from omle_jax.environments.tasks import check_declaration, task_of
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.joint import joint
-from omle_jax.model.policy import Policy, check_policy, in_spaces
+from omle_jax.model.policy import Policy, check_policy
 from omle_jax.model.pomdp import POMDP, Reward, with_task
 from omle_jax.model.spaces import Spaces
 from omle_jax.model.symbols import has_reward
 
-# What a step takes in Python's lists, before it is put into arrays.
-_BYTES_PER_STEP = 64
+# An episode in Python's lists, at the least; and a traced step with its random numbers.
+_BYTES_PER_EPISODE, _BYTES_PER_TRACED_STEP = 500, 32
 
 
 def simulate(
@@ -69,19 +70,21 @@ def simulate(
         check_discount(discount)
     if policy is not None:
         check_agent(policy)
-    read = policy.spaces.rewards if isinstance(policy, Policy) else None
-    finite = isinstance(policy, Policy) and policy.horizon < math.inf
-    if horizon is None and finite and not (isinstance(env, POMDP) and env.horizon):
-        horizon = policy.horizon
+    read, declared = None, False
+    if isinstance(policy, Policy):
+        read, declared = policy.spaces.rewards, not policy.spaces.open_rewards
+        own_horizon = isinstance(env, POMDP) and env.horizon
+        if horizon is None and not own_horizon and policy.horizon < math.inf:
+            horizon = policy.horizon
     if isinstance(env, POMDP):
         model = with_task(env, horizon, discount, reward, cost)
         if read is not None and env.hidden_reward is not None:
             model = with_task(env, model.horizon, cost=cost)
-            if reward_values is None and is_traced(model.hidden_reward):
+            if reward_values is None and is_traced(model.hidden_reward) and declared:
                 reward_values = read
         return _less_cost(_in_model(model, policy, episodes, key, reward_values), model.cost)
 
-    if read is not None and reward_values is None and not policy.spaces.open_rewards:
+    if read is not None and reward_values is None and declared:
         reward, reward_values = None, read
     settings = {"horizon": horizon, "reward": reward, "reward_values": reward_values, "cost": cost}
     if under_jit() or is_traced(env, policy, key, settings) or getattr(env, "traced", False):
@@ -95,7 +98,7 @@ def simulate(
         return _less_cost(data, task.cost)
     played: list[Episodes] = []
     with contextlib.closing(open_environment(env, **settings)) as environment:
-        check_memory(f"playing {episodes:,} episodes", 8 * _BYTES_PER_STEP * episodes)
+        check_memory(f"playing {episodes:,} episodes", _BYTES_PER_EPISODE * episodes)
         environment.play(policy, episodes, key, played)
     return _less_cost(played[0], environment.task.cost)
 
@@ -104,9 +107,8 @@ def _in_model(model: POMDP, who: Any, episodes: int, key: Any, reward_values: An
     assert model.horizon is not None
     played: list[Episodes] = []
     if under_jit() or is_traced(model, who, key):
-        unread = who is None or (isinstance(who, Policy) and who.spaces.rewards is None)
-        if unread and reward_values is None and is_traced(model.hidden_reward):
-            # The rewards' values cannot be listed, and nobody reads them: they stay numbers.
+        if reward_values is None and is_traced(model.hidden_reward):
+            # The rewards' values cannot be listed, so they stay numbers.
             spaces = dataclasses.replace(
                 model.spaces, ends=bool(model.spaces.ends or model.terminal)
             )
@@ -137,10 +139,9 @@ def _traced(env: Any, who: Any, spaces: Spaces, horizon: int, episodes: int, key
             "simulate outside them"
         )
     check_policy(policy, horizon)
-    own, indexed = policy.spaces, spaces
-    if spaces.open_rewards:
-        indexed = dataclasses.replace(spaces, rewards=own.rewards)
-    policy = in_spaces(policy, indexed, "the environment")
+    size = _BYTES_PER_TRACED_STEP * episodes * (horizon + 1)
+    check_memory(f"simulating {episodes:,} episodes of {horizon:,} actions", size)
+    policy = indexed_for(policy, spaces, "the environment")
     played = jax.vmap(lambda key: rollout(env, policy, horizon, key))(
         jax.random.split(key, episodes)
     )

@@ -9,9 +9,9 @@ from omle_jax.base.arrays import at_step, float_type, is_traced, replaced
 from omle_jax.base.checks import check_concrete, check_memory
 from omle_jax.base.keys import generator
 from omle_jax.environments.emitters import ChannelEmitter, Emitted, Emitter
-from omle_jax.environments.sampling import Controller, draw
+from omle_jax.environments.sampling import Controller, draw, indexed_for
 from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes
-from omle_jax.model.policy import Policy, check_policy, in_spaces, unrolled
+from omle_jax.model.policy import Policy, check_policy, unrolled
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, as_reward_values, nearest_reward, show
 from omle_jax.model.symbols import has_reward, learner_spaces, stacked, step_reward
@@ -48,10 +48,8 @@ class Simulator:
     ) -> tuple[np.ndarray, Emitted]:
         """Take one action in each episode. Returns the states arrived in, and what they show."""
         arrivals = draw(at_step(self._transition, step), (actions, states), rng)
-        seen, paid, rewards, ended = self._emitter.after(step, (actions, states, arrivals), rng)
-        if self.model.hidden_reward is not None:
-            paid = nearest_reward(rewards, self.spaces.rewards or ())[0]
-        return arrivals, Emitted(seen, paid, rewards, ended | self._terminal[arrivals])
+        seen, rewards, ended = self._emitter.after(step, (actions, states, arrivals), rng)
+        return arrivals, Emitted(seen, rewards, ended | self._terminal[arrivals])
 
     def play(self, policy: Policy | None, episodes: int, key: Any, into: list[Episodes]) -> None:
         """Append `episodes` episodes to `into`; if interrupted, those that were finished.
@@ -67,7 +65,7 @@ class Simulator:
             policy = Policy.uniform(Spaces((), self.spaces.actions), horizon)
         else:
             check_policy(policy, horizon)
-            policy = unrolled(in_spaces(policy, self.spaces), horizon)
+            policy = unrolled(indexed_for(policy, self.spaces, "the model"), horizon)
         rng = generator(key)
         controller = Controller(policy, rng)
         data = Episodes(
@@ -101,14 +99,14 @@ class Simulator:
         nodes = controller.start(seen)
         for step in range(horizon):
             actions = controller.act(step, nodes)
-            states, (seen, paid, rewards, ended) = self.step(step, states, actions, rng)
+            states, (seen, rewards, ended) = self.step(step, states, actions, rng)
             taken[rows, step] = actions
             observations[rows, step + 1] = seen
             if earned is not None:
                 earned[rows, step] = rewards
             if step == horizon - 1:
                 return
-            nodes = controller.advance(step, nodes, actions, seen, paid)
+            nodes = controller.advance(step, nodes, actions, seen, rewards)
             if ended.any():
                 data.steps[rows[ended]] = step + 1
                 data.endings[rows[ended]] = TERMINATED

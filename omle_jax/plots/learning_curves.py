@@ -150,4 +150,4 @@ def _moving_mean(values: np.ndarray, window: int) -> np.ndarray:
     known = np.isfinite(values)
     totals = np.cumsum([np.where(known, values, 0), known], axis=-1)
     totals[..., window:] -= totals[..., :-window].copy()
-    return np.divide(*totals, out=np.full(values.shape, np.nan), where=totals[1] > 0)
+    return totals[0] / np.where(totals[1] > 0, totals[1], np.nan)

@@ -16,7 +16,7 @@ from omle_jax.inference.sharding import gathered, spans_processes
 from omle_jax.learners.driver import Progress
 from omle_jax.learners.run import History, Run
 from omle_jax.storage.archive import MODEL_FILE, RUN_FILE, read_archive, write_archive
-from omle_jax.storage.lock import claimed_folder, make_folder as make_folder
+from omle_jax.storage.lock import claimed_folder
 from omle_jax.storage.settings import Settings, differences
 from omle_jax.storage.states import decode_state, encode_state
 from omle_jax.storage.strict import strict_json

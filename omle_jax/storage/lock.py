@@ -15,7 +15,12 @@ def claimed_folder(path: Path) -> Iterator[None]:
 
     A kill releases the lock. Where the file system has no locks, nothing is kept out.
     """
-    make_folder(path)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise ValueError(f"{path} is a file; give a folder for the results") from None
+    except OSError as error:
+        raise ValueError(f"cannot make the folder {path}: {error.strerror}") from None
     file = path / LOCK_FILE
     with _locked(file):
         try:
@@ -24,16 +29,6 @@ def claimed_folder(path: Path) -> Iterator[None]:
             # Removed while it is held, so that a process forked meanwhile keeps nobody out.
             with contextlib.suppress(OSError):
                 file.unlink()
-
-
-def make_folder(path: Path) -> None:
-    """Make a folder for results, before any work goes into them."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except FileExistsError:
-        raise ValueError(f"{path} is a file; give a folder for the results") from None
-    except OSError as error:
-        raise ValueError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
 def _locked(file: Path) -> BinaryIO:
