@@ -11,6 +11,7 @@ from omle_jax.problems.locks import (
     revealing_lock,
     undercomplete_lock,
 )
+from omle_jax.problems.mazes import heaven_and_hell, t_maze
 
 if TYPE_CHECKING:
     import gymnasium
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "blind_lock",
+    "heaven_and_hell",
     "multistep_lock",
     "overcomplete_lock",
     "random_deterministic",
@@ -26,6 +28,7 @@ __all__ = [
     "random_revealing",
     "revealing_lock",
     "river_swim",
+    "t_maze",
     "tiger",
     "to_gymnasium",
     "undercomplete_lock",
