@@ -1,6 +1,6 @@
 """Learners without optimism, on OMLE's own fitter, projection and planner."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -24,6 +24,8 @@ class Greedy(LikelihoodLearner):
     `OMLE` does.
     """
 
+    exploration: ClassVar[str] = "greedy"
+
     def choose(self, now: Round) -> Choice:
         """The best fit."""
         return Choice(now.fits.parameters[0], now.starts[: len(now.leaders)], {})
@@ -37,6 +39,7 @@ class EpsilonGreedy(Greedy):
     """
 
     epsilon: float | None = eqx.field(default=None, kw_only=True)
+    exploration: ClassVar[str] = "epsilon"
 
     def __check_init__(self) -> None:
         if not is_traced(self.epsilon):
@@ -54,6 +57,8 @@ class PosteriorSampling(Greedy):
     The draw alternates expected counts and Dirichlet rows, starting from the best fit: a Gibbs
     sampler with expected counts in place of sampled paths. The arguments are `Greedy`'s.
     """
+
+    exploration: ClassVar[str] = "sampled"
 
     def choose(self, now: Round) -> Choice:
         """A model that the data finds about as likely as the truth."""

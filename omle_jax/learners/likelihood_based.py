@@ -1,6 +1,6 @@
 """What OMLE and its baselines share: their settings, and the four steps around `decide`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -25,7 +25,7 @@ from omle_jax.families.model_class import (
 from omle_jax.inference import sharding
 from omle_jax.inference.batch import Batch, make_batch, merge_equal
 from omle_jax.inference.encoding import encode
-from omle_jax.learners import round as rounds
+from omle_jax.learners import growing, round as rounds
 from omle_jax.learners.open_tasks import in_symbols, widened
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.episodes import Episodes, check_episodes
@@ -73,14 +73,35 @@ class LikelihoodLearner(rounds.Explorer):
     growth: float = eqx.field(
         default=0.1, kw_only=True, static=True, converter=lambda g: check_number("growth", g)
     )
+    # The rule by which a learner that finds its own states explores.
+    exploration: ClassVar[str]
 
     def __check_init__(self) -> None:
-        check_class(self.states, self.stationary, self.emission_given, self.family)
+        self._needs_states(
+            alpha=self.alpha > 0, window=self.window != 1, stationary=not self.stationary,
+            emission_given=self.emission_given is not None,
+        )  # fmt: skip
+        if not self.grows:
+            check_class(self.states, self.stationary, self.emission_given, self.family)
         check_emission_given(self.emission_given or "state")
         check_count("window", self.window, most=MAX_WINDOW)
 
-    def init(self, task: Task, *, key: jax.Array) -> State:
+    @property
+    def grows(self) -> bool:
+        """Whether it finds its own states, having been told neither `states` nor `family`."""
+        return self.states is None and self.family is None
+
+    def _needs_states(self, **given: bool) -> None:
+        for name in given:
+            if given[name] and self.grows:
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} needs states=, the number of hidden states"
+                )
+
+    def init(self, task: Task, *, key: jax.Array) -> Any:
         """The state before any episode. It refuses a task that these settings cannot learn."""
+        if self.grows:
+            return growing.init(self, task, key)
         task = replaced(task, mesh=sharding.checked_mesh(task.mesh))
         if not (task.spaces.open_observations or task.spaces.open_rewards):
             self.models(task)
@@ -88,8 +109,10 @@ class LikelihoodLearner(rounds.Explorer):
             raise ValueError("with several processes, declare the observations and the rewards")
         return State(task, generator(key).integers(2**32, size=2, dtype=np.uint32))
 
-    def propose(self, state: State) -> tuple[Proposal, State]:
+    def propose(self, state: Any) -> tuple[Proposal, Any]:
         """The policies to play next, for how many episodes, and this round's metrics."""
+        if self.grows:
+            return growing.propose(self, state)
         task = state.task
         if state.data is None:
             # With no data every policy is as good as any other.
@@ -103,7 +126,7 @@ class LikelihoodLearner(rounds.Explorer):
         metrics = jax.tree.map(float, self._metrics(family, decision))
         return Proposal(policies, [each] * len(policies), metrics), self._noted(state, policy)
 
-    def observe(self, state: State, episodes: Episodes) -> State:
+    def observe(self, state: Any, episodes: Episodes) -> Any:
         """The state with a round's episodes added."""
         check_episodes(episodes)
         task = state.task
@@ -112,6 +135,8 @@ class LikelihoodLearner(rounds.Explorer):
                 f"episode {int(episodes.steps.argmax())} has {episodes.steps.max()} actions, but "
                 f"the task's horizon is {task.horizon}"
             )
+        if self.grows:
+            return growing.observe(self, state, episodes)
         news = np.array([len(episodes), episodes.terminated.any()])
         count, ended = sharding.gathered(task.mesh, news).sum(0)
         data = episodes if state.data is None else state.data + episodes
@@ -120,8 +145,10 @@ class LikelihoodLearner(rounds.Explorer):
         memory = state.memory if wider.spaces == task.spaces else None
         return replaced(state, task=wider, memory=memory, data=data, episodes=count)
 
-    def recommend(self, state: State) -> Recommendation:
+    def recommend(self, state: Any) -> Recommendation:
         """The best-fitting model and its plan. Before any episode, uniform play and no model."""
+        if self.grows:
+            return growing.recommend(self, state)
         if state.data is None:
             return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
         for _ in range(rounds.FINAL_REFITS):

@@ -30,7 +30,9 @@ class OMLE(LikelihoodLearner):
     """Each round, play the best policy of the best model that the data still allows.
 
     Args:
-        states: The number of hidden states in the learner's models.
+        states: The number of hidden states in the learner's models. Left out, the learner finds
+            its states, and `alpha`, `window`, `stationary`, `emission_given`, `uniform_tails`,
+            `mixture` and a `beta` of "theory" cannot be given.
         alpha: The least revealing strength σ that a model may have. 0 turns the constraint off.
         window: The papers' m: over how many steps σ is measured. Above 1 it gives Algorithm 2,
             for more states than observations.
@@ -59,9 +61,12 @@ class OMLE(LikelihoodLearner):
     hedge: float = eqx.field(default=0.5, kw_only=True)
     uniform_tails: bool | None = eqx.field(default=None, kw_only=True, static=True)
     mixture: bool = eqx.field(default=False, kw_only=True, static=True)
+    exploration: ClassVar[str] = "optimistic"
     metrics: ClassVar[tuple[str, ...]] = "optimistic_value", "log_likelihood", "gap", "beta"
 
     def __check_init__(self) -> None:
+        theory, tails = str(self.beta) == "theory", bool(self.uniform_tails)
+        self._needs_states(beta=theory, uniform_tails=tails, mixture=self.mixture)
         if not is_traced(self.hedge):
             check_number("hedge", self.hedge, most=1)
         given = not (self.beta is None or callable(self.beta) or is_traced(self.beta))
