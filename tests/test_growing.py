@@ -181,10 +181,18 @@ def earned(model, learner, episodes):
     return om.simulate(model, policy, episodes=200, key=KEY).rewards.sum(1).mean()
 
 
+def paying(maze, change):
+    return om.POMDP(
+        maze.initial, maze.transition, maze.emission, horizon=maze.horizon, terminal=maze.terminal,
+        hidden_reward=change(np.asarray(maze.hidden_reward)),
+    )  # fmt: skip
+
+
 def test_only_optimism_reaches_the_end_of_a_long_corridor(clones_only):
-    corridor = om.problems.t_maze(9)
-    assert earned(corridor, om.OMLE(), 60) == pytest.approx(4)
-    assert earned(corridor, om.learners.Greedy(), 60) < 0.1
+    # With no cost for walls, nothing leads a learner along it.
+    corridor = paying(om.problems.t_maze(9), lambda reward: reward.clip(0))
+    assert earned(corridor, om.OMLE(), 90) == pytest.approx(4)
+    assert earned(corridor, om.OMLE(beta=0), 90) == 0
 
 
 def test_the_baselines_need_no_states(walks, clones_only):
@@ -209,10 +217,7 @@ def test_uniform_play_finds_the_cue_before_it_commits(clones_only):
 
 
 def test_the_rewards_unit_changes_nothing(clones_only):
-    scaled = om.POMDP(
-        MAZE.initial, MAZE.transition, MAZE.emission, horizon=7, terminal=MAZE.terminal,
-        hidden_reward=1024 * MAZE.hidden_reward,
-    )  # fmt: skip
+    scaled = paying(MAZE, lambda reward: 1024 * reward)
     one, other = (stepped(om.OMLE(), model, 40).data for model in (MAZE, scaled))
     np.testing.assert_array_equal(one.actions, other.actions)
 
