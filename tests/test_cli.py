@@ -250,6 +250,17 @@ def test_inspect_gives_sigma_and_a_learner(omle, name, words):
     assert all(word in out or word in out.replace("\n", " ") for word in words), out
 
 
+def test_channels_are_inspected_and_rewarded_by_name(omle, bandit):
+    emission = {"mood": [[0.9, 0.1], [0.2, 0.8]], "pulse": [[0.5, 0.5], [0.5, 0.5]]}
+    om.save(om.POMDP([1, 0], [np.eye(2)], emission), "two.omle")
+    om.save(om.POMDP([1], [[[1]]], {f"c{i}": [[0.5, 0.5]] for i in range(20)}), "many.omle")
+    assert "m = 1  0." in omle("inspect two.omle").out
+    assert "1,048,576 combinations" in omle("inspect many.omle").out
+    line = "learn two.omle --reward mood:0=1 --reward pulse:1=2 --cost 0=0.5 --horizon 2"
+    value = omle(f"{line} --episodes 4 --json").json["value"]
+    assert value == pytest.approx(3 * (0.9 + 1) - 2 * 0.5)
+
+
 def test_fit_prints_labels_as_typed_and_saves_a_model_to_plan_in(omle, tmp_path):
     rows = ["1,:smile:,[/b]", "1,:smile:,\x1b[2J", "1,go,[/b]", "2,:smile:,[/b]", "2,go,[/b]"]
     (tmp_path / "log.csv").write_text("\n".join(["who,did,saw", *rows]))

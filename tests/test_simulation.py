@@ -36,6 +36,20 @@ def random_policy(seed, spaces, horizon, nodes=3):
     )
 
 
+def paying_model(form, paid):
+    rng = np.random.default_rng(2)
+    tables = random_tables(2, form=form, observations=12 if paid == "emitted" else 3)
+    tables["initial"] = [0.6, 0.4, 0]
+    tables.pop("first_emission", None)
+    extra = {
+        "table": {"reward": rng.normal(size=3), "terminal": [2]},
+        "steps": {"reward": rng.normal(size=(5, 3))},
+        "hidden": {"hidden_reward": rng.integers(3, size=(4, 2, 3, 3, 3)), "terminal": [2]},
+        "emitted": {"reward_values": [-1, 2], "ends": True},
+    }[paid]
+    return om.POMDP(**tables, **extra, horizon=4, discount=0.8)
+
+
 def coin_with_an_end(horizon):
     """Each step pays 1 and ends with probability 1/2."""
     return om.POMDP(
@@ -77,17 +91,7 @@ def test_frequencies_match_enumeration(form, steps):
 @pytest.mark.parametrize("paid", ["table", "steps", "hidden", "emitted"])
 @pytest.mark.parametrize("form", FORMS)
 def test_mean_return_is_the_exact_value(form, paid):
-    rng = np.random.default_rng(2)
-    tables = random_tables(2, form=form, observations=12 if paid == "emitted" else 3)
-    tables["initial"] = [0.6, 0.4, 0]
-    tables.pop("first_emission", None)
-    extra = {
-        "table": {"reward": rng.normal(size=3), "terminal": [2]},
-        "steps": {"reward": rng.normal(size=(5, 3))},
-        "hidden": {"hidden_reward": rng.integers(3, size=(4, 2, 3, 3, 3)), "terminal": [2]},
-        "emitted": {"reward_values": [-1, 2], "ends": True},
-    }[paid]
-    model = om.POMDP(**tables, **extra, horizon=4, discount=0.8)
+    model = paying_model(form, paid)
     source, played = open_environment(model), []
     policy = random_policy(3, source.task.spaces, 4)
     source.play(policy, 50_000, KEY, played)

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracles import path_probabilities, random_model, random_tables
-from test_simulation import assert_mean, coin_with_an_end, random_policy
+from oracles import path_probabilities, random_model
+from test_simulation import assert_mean, coin_with_an_end, paying_model, random_policy
 
 import omle_jax as om
 from omle_jax.environments.returns import returns_of
@@ -56,16 +56,7 @@ def test_traced_frequencies_match_enumeration():
     ("form", "paid"), [("state", "steps"), ("action", "emitted"), ("move", "hidden")]
 )
 def test_a_rollout_earns_the_exact_value(form, paid):
-    rng = np.random.default_rng(2)
-    tables = random_tables(2, form=form, observations=12 if paid == "emitted" else 3)
-    tables["initial"] = [0.6, 0.4, 0]
-    tables.pop("first_emission", None)
-    extra = {
-        "steps": {"reward": rng.normal(size=(5, 3)), "terminal": [2]},
-        "hidden": {"hidden_reward": rng.integers(3, size=(4, 2, 3, 3, 3)), "terminal": [2]},
-        "emitted": {"reward_values": [-1, 2], "ends": True},
-    }[paid]
-    model, task = task_of(om.POMDP(**tables, **extra, horizon=4, discount=0.8), cost=[0.5, 2])
+    model, task = task_of(paying_model(form, paid), cost=[0.5, 2])
     policy = random_policy(3, task.spaces, 4)
 
     def earned(key):

@@ -8,6 +8,7 @@ from omle_jax.analysis.revealing import revealing
 from omle_jax.cli.choices import CLEARLY_REVEALING, WINDOWS, model_class
 from omle_jax.cli.sources import open_source
 from omle_jax.cli.terminal import Result, facts
+from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import has_reward, learner_spaces
 
@@ -19,15 +20,23 @@ def run(*, source: str) -> Result:
     thing = open_source(source)
     blocks = [str(thing)]
     if isinstance(thing, POMDP):
-        sigmas = _sigmas(thing)
-        advice = textwrap.fill(_advice(thing, sigmas), 88, break_on_hyphens=False)
-        blocks += [_revealing(thing, sigmas), advice]
+        blocks += _assessment(thing)
     elif hasattr(thing, "history"):
         if thing.policy is None:
             blocks.append("The run has not finished. Its own command with --resume goes on.")
         if thing.model is not None:
             blocks += [f"Learned {thing.model}", _revealing(thing.model, _sigmas(thing.model))]
     return Result(blocks)
+
+
+def _assessment(model: POMDP) -> list[str]:
+    try:
+        model = joint(model)
+    except ValueError as error:
+        return [f"It has no σ and suits no learner: {error}."]
+    sigmas = _sigmas(model)
+    advice = textwrap.fill(_advice(model, sigmas), 88, break_on_hyphens=False)
+    return [_revealing(model, sigmas), advice]
 
 
 def _sigmas(model: POMDP) -> dict[int, float | str]:
@@ -80,8 +89,8 @@ def _advice(model: POMDP, sigmas: dict[int, float | str]) -> str:
         words += " The start and the moves are certain, so --learner deterministic may suit it too."
     if model.states > _LARGE:
         words += (
-            f" With {model.states:,} states a search is slow and may not fit in memory; try fewer "
-            "--states, or omle plan if the model is known."
+            f" With {model.states:,} states a search is slow and may not fit in memory; try "
+            "--states auto, or omle plan if the model is known."
         )
     if not has_reward(model):
         words += " It has no rewards, so give them with --reward LABEL=X."

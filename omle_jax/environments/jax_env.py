@@ -28,6 +28,11 @@ class JaxEnv(Summarised, eqx.Module):
         step: `step(key, state, action) -> observation, state, reward, terminated`.
         observations: The number of observations, or their labels.
         actions: The number of actions, or their labels.
+
+    Attributes:
+        spaces: The labels, and whether an episode can end before the horizon.
+        first_seen: Whether `reset` shows anything.
+        traced: Whether the functions close over traced values, and so cannot run from the host.
     """
 
     _reset: Callable[..., Any] = eqx.field(static=True)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,17 +19,24 @@ from omle_jax.model.pomdp import POMDP, Reward
 from omle_jax.model.symbols import emitting, step_emission, step_reward
 from omle_jax.model.task import Task
 
+if TYPE_CHECKING:
+    from omle_jax.environments.gym_lanes import GymLanes
+
 
 class Environment:
     """Where a run's episodes come from. `open_environment` makes one.
 
     Attributes:
         task: What a learner is told.
+        gymnasium: The Gymnasium environment, or None.
     """
 
-    def __init__(self, task: Task, player: Simulator | Player) -> None:
+    def __init__(
+        self, task: Task, player: Simulator | Player, gym: "GymLanes | None" = None
+    ) -> None:
         self.task = task
-        self._player = player
+        self.gymnasium = None if gym is None else gym.env
+        self._player, self._gym = player, gym
 
     @cached_property
     def model(self) -> POMDP | None:
@@ -45,16 +52,10 @@ class Environment:
         check_memory("the model with its rewards and endings as symbols", size)
         return emitting(model, self.task.spaces.rewards)
 
-    @property
-    def gymnasium(self) -> Any:
-        """The Gymnasium environment, or None."""
-        return getattr(getattr(self._player, "lanes", None), "env", None)
-
     def continue_from(self, data: Episodes) -> None:
         """Keep the numbers that earlier episodes gave to observations found as they came."""
-        if self.task.spaces.open_observations:
-            lanes: Any = getattr(self._player, "lanes", None)
-            lanes.observations.add(data.spaces.observations)
+        if self._gym is not None and self._gym.observations.open:
+            self._gym.observations.add(data.spaces.observations)
 
     def play(self, policy: Any, episodes: int, key: Any, into: list[Episodes]) -> None:
         """Play `episodes` episodes and append them to `into`, as one `Episodes`.
@@ -115,4 +116,4 @@ def _open_gymnasium(
     paid = task.spaces.rewards if task.reward is None else task.reward
     if lanes.wrapped is None and paid is not None and np.max(paid) < 0:
         task = replaced(task, spaces=dataclasses.replace(task.spaces, ends=True))
-    return Environment(task, Player(lanes, task.horizon, task.reward, task.spaces.rewards))
+    return Environment(task, Player(lanes, task.horizon, task.reward, task.spaces.rewards), lanes)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from omle_jax.base.arrays import is_traced, replaced
 from omle_jax.base.checks import check_count, check_key, check_memory
 from omle_jax.base.compilation import under_jit
+from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.environments.source import open_environment
 from omle_jax.inference.sharding import checked_mesh, spans_processes
 from omle_jax.learners.budget import check_learner
@@ -74,11 +75,8 @@ def learn(
         The run: `.policy`, `.model`, `.data` (the episodes), `.history` (a row per round) and,
         if `env` is a model, `.value` (the policy's exact expected return).
     """
-    if (
-        under_jit()
-        or is_traced(env, learner, key, discount, reward, cost)
-        or getattr(env, "traced", False)
-    ):
+    closes_over_tracers = isinstance(env, JaxEnv) and env.traced
+    if under_jit() or closes_over_tracers or is_traced(env, learner, key, discount, reward, cost):
         raise ValueError("learn cannot be traced by jit, vmap or grad; use om.train")
     episodes, key, mesh = check_count("episodes", episodes), check_key(key), checked_mesh(mesh)
     check_learner(learner)
@@ -109,9 +107,8 @@ def learn(
         check_memory(f"keeping {episodes:,} episodes of {task.horizon:,} actions", size)
         folder = None
         if out is not None:
-            settings = run_settings(
-                env if environment.gymnasium is None else environment.gymnasium, learner, task, key
-            )
+            made = env if environment.gymnasium is None else environment.gymnasium
+            settings = run_settings(made, learner, task, key)
             folder = stack.enter_context(open_folder(out, settings, mesh, resume))
             if folder.finished is not None:
                 return folder.finished
@@ -163,9 +160,10 @@ def _opened(run: Run, task: Task) -> Run:
 
 def _keep(error: BaseException, run: Run, folder: RunFolder | None) -> None:
     """Put the finished episodes on the exception and in the folder, and say so."""
-    episodes = f"The {len(run.data):,} finished episodes"
+    noun, are = ("episode", "is") if len(run.data) == 1 else ("episodes", "are")
+    episodes = f"The {len(run.data):,} finished {noun}"
     vars(error)["run"] = run
-    error.add_note(f"{episodes} are in this exception's .run (sys.last_value.run in a notebook).")
+    error.add_note(f"{episodes} {are} in this exception's .run (sys.last_value.run in a notebook).")
     if folder is not None:
         try:
             folder.interrupted()
@@ -173,6 +171,6 @@ def _keep(error: BaseException, run: Run, folder: RunFolder | None) -> None:
             error.add_note(f"{episodes} could not all be saved: {failure}.")
         else:
             error.add_note(
-                f"{episodes} are saved in {folder.path}; to go on, add resume=True to the same "
+                f"{episodes} {are} saved in {folder.path}; to go on, add resume=True to the same "
                 "settings."
             )
