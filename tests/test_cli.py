@@ -1,12 +1,16 @@
 """The `omle` command, as a person or a script uses it."""
 
+import dataclasses
 import json
 import os
+import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +22,7 @@ from omle_jax.cli import learn as learn_command, pictures, terminal
 from omle_jax.cli.choices import model_class
 from omle_jax.cli.main import app
 from omle_jax.cli.registry import LEARNERS, make_learner
+from omle_jax.run.learning import round_note
 
 
 class Outcome(NamedTuple):
@@ -171,9 +176,39 @@ def test_learn_takes_files_and_gymnasium_ids(omle, bandit):
 
     lake = omle("learn FrozenLake-v1 --reward 15=1 --episodes 4 --json").json
     assert "value" not in lake
-    assert (lake["settings"]["horizon"], lake["settings"]["states"]) == (30, 16)
+    assert (lake["settings"]["horizon"], lake["settings"]["states"]) == (30, "auto")
+    for flags in ("--alpha 0.1", "--step-dependent", "--learner oom-ucb"):
+        assert (
+            omle(f"learn FrozenLake-v1 --episodes 4 {flags} --json").json["settings"]["states"]
+            == 16
+        )
+    settings = omle("learn revealing-lock --states auto --episodes 4 --json").json["settings"]
+    assert settings == {"horizon": 7, "discount": 1, "episodes": 4, "states": "auto"}
     line = "learn omle_jax.problems.gym:omle/Tiger-v0 --reward-values -100,-1,10 --episodes 4"
     assert omle(f"{line} --json").json["settings"]["horizon"] == 10
+
+
+def test_a_command_of_the_first_release_resumes_with_the_states_that_it_chose(omle, monkeypatch):
+    shutil.copytree(Path(__file__).parent / "checkpoints" / "command-v1", "run")
+
+    def init(self, *_, **__):
+        raise ValueError(f"resumed with {self.states} states")
+
+    monkeypatch.setattr(om.learners.Greedy, "init", init)
+    line = "learn FrozenLake-v1 --reward 15=1 --horizon 3 --episodes 3 --learner greedy --out run"
+    assert "resumed with 16 states" in omle(f"{line} --resume").err
+
+
+def test_the_summary_gives_the_states_and_the_status(omle, bandit, monkeypatch):
+    def learn(*arguments, real=learn_command.learn, **settings):
+        run = real(*arguments, **settings)
+        return dataclasses.replace(run, model=om.problems.river_swim(), status="use more states")
+
+    monkeypatch.setattr(learn_command, "learn", learn)
+    line = "learn tiger --episodes 4"
+    assert re.search(r"model's states +6\n +status +use more states", omle(line).out)
+    assert {"states": 6, "status": "use more states"}.items() <= omle(f"{line} --json").json.items()
+    assert round_note({"return": 1, "states": 12.0}) == "return 1.00, states 12"
 
 
 def test_ctrl_c_says_how_to_resume_and_resuming_changes_nothing(omle, bandit, monkeypatch):
@@ -284,6 +319,9 @@ def test_fit_prints_labels_as_typed_and_saves_a_model_to_plan_in(omle, tmp_path)
         ("learn [/b].POMDP", "no file or built-in problem '[/b].POMDP'"),
         ("learn bad.POMDP", "bad.POMDP, line 1"),
         ("learn CartPole-v1 --reward-values 1", "continuous"),
+        ("learn tiger --states many", "a whole number or auto"),
+        ("learn tiger --states auto --learner oom-ucb", "pass --states N"),
+        ("learn tiger --states auto --step-dependent", "--step-dependent needs --states"),
         ("learn tiger --cost jump=1", "'jump', which is not among the actions"),
         ("learn FrozenLake-v1 --reward-values 1,x", "'x' is not a finite number"),
         ("learn FrozenLake-v1 --reward-values 1,2", "paid 0"),

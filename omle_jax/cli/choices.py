@@ -5,14 +5,16 @@ from typing import Any
 import equinox as eqx
 
 from omle_jax.analysis.revealing import revealing
-from omle_jax.cli.registry import MODEL_CLASS
+from omle_jax.cli.registry import AUTO, MODEL_CLASS
 from omle_jax.model.pomdp import POMDP
+from omle_jax.model.spaces import Spaces
 from omle_jax.model.symbols import emitting, learner_spaces
 
 WINDOWS = (1, 2, 3)
 # A smaller σ constrains nothing, and is no reason to pay for a longer window.
 CLEARLY_REVEALING = 0.02
 _SHARE_OF_SIGMA = 0.8
+_MOST_GYM_STATES = 16
 
 
 def model_class(model: POMDP, **given: Any) -> dict[str, Any]:
@@ -36,3 +38,13 @@ def model_class(model: POMDP, **given: Any) -> dict[str, Any]:
                 chosen |= {"window": window, "alpha": float(f"{_SHARE_OF_SIGMA * sigma:.2g}")}
                 break
     return {name: given.get(name, chosen[name]) for name in MODEL_CLASS}
+
+
+def gymnasium_class(spaces: Spaces, needs_states: bool, **given: Any) -> dict[str, Any]:
+    """The states are found, unless the learner or a flag that is given needs their number."""
+    usual = {"alpha": 0.0, "window": 1, "stationary": True, "emission_given": None}
+    unusual = any(given.get(name, value) != value for name, value in usual.items())
+    if given.get("states") == AUTO or not ("states" in given or needs_states or unusual):
+        return {"states": AUTO}
+    count = _MOST_GYM_STATES if spaces.open_observations else len(spaces.observations)
+    return {"states": min(max(count, 2), _MOST_GYM_STATES), **usual}

@@ -1,42 +1,26 @@
 """`omle learn`."""
 
-import contextlib
 import math
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from omle_jax.cli import sources
-from omle_jax.cli.choices import model_class
-from omle_jax.cli.registry import make_learner, settings_of
+from omle_jax.cli.problem import open_problem
+from omle_jax.cli.registry import AUTO, make_learner, settings_of
 from omle_jax.cli.terminal import SECONDS_BETWEEN_LINES, Result, facts, say
 from omle_jax.learners.driver import Metrics
 from omle_jax.learners.run import Run
-from omle_jax.model.joint import joint
-from omle_jax.model.pomdp import POMDP, with_task
-from omle_jax.model.spaces import Spaces
-from omle_jax.model.symbols import has_reward
-from omle_jax.problems.catalogue import build
 from omle_jax.run.learning import learn, round_note
 from omle_jax.storage.archive import RUN_FILE
-from omle_jax.storage.folder import METRICS_FILE
+from omle_jax.storage.folder import METRICS_FILE, saved_settings
 
-_HORIZON, _LONGEST_GYM_HORIZON = 10, 30
-_MOST_GYM_STATES = 16
 _EPISODES, _DETERMINISTIC_EPISODES = 300, 20_000
 _XI = 0.5
-
-
-class _Problem(NamedTuple):
-    """An environment, its labels, and a value for the task's and the class's flags."""
-
-    env: Any
-    spaces: Spaces
-    settings: dict[str, Any]
 
 
 def run(
@@ -55,12 +39,16 @@ def run(
     """Learn, and sum the run up. `flags` are the settings, each None where it was left out."""
     name = learner.lower().replace("_", "-")
     used = ("horizon", "discount", "episodes", *settings_of(name))
+    flags["states"] = _states(flags["states"])
     given = {flag: value for flag, value in flags.items() if value is not None and flag in used}
     values = sources.reward_list(reward_values)
     # A learner that takes no window sees one step at a time.
-    found = _open(problem, given if "window" in used else {**given, "window": 1}, reward)
+    assumed = {} if "window" in used else {"window": 1}
+    if resume and out is not None and "states" not in given:
+        assumed |= _saved_states(out)
+    found = open_problem(problem, assumed | given, reward, needs_states=name == "oom-ucb")
     episodes = _DETERMINISTIC_EPISODES if name == "deterministic" else _EPISODES
-    settings = {"episodes": episodes, "xi": _XI, **found.settings, **given}
+    settings = {"episodes": episodes, "xi": _XI, **found.settings, **assumed, **given}
     settings = {flag: settings[flag] for flag in used if settings.get(flag) is not None}
     chosen = _as_flags({flag: value for flag, value in settings.items() if flag not in given})
     unused = _as_flags({f: v for f, v in flags.items() if v is not None and f not in used})
@@ -98,6 +86,8 @@ def run(
         "rounds": len(result.history),
         **({} if result.value is None else {"value": result.value}),
         **{k: last[k] for k in ("optimal_value", "regret", "regret_high", "return") if k in last},
+        "states": result.model and result.model.states,
+        "status": result.status,
         "problem": problem,
         "learner": name,
         "seed": seed,
@@ -107,48 +97,20 @@ def run(
     return Result([facts(f"Learned {problem} with {name}", rows)], fields)
 
 
-def _open(text: str, given: dict[str, Any], reward: list[str] | None) -> _Problem:
-    horizon, path = given.get("horizon"), Path(text)
-    # The name comes first, or `omle learn tiger --out tiger` could not be resumed.
-    if name := sources.built_in(text):
-        return _model_problem(build(name, horizon), given, reward)
-    if path.expanduser().exists() or path.suffix.lower() in (".pomdp", ".omle"):
-        return _model_problem(sources.open_model(text, horizon), given, reward)
-    return _gym_problem(text, horizon)
-
-
-def _model_problem(model: POMDP, given: dict[str, Any], pairs: list[str] | None) -> _Problem:
-    reward = sources.rewards_in(pairs, model.spaces)
-    if reward is None and not has_reward(model):
-        raise ValueError("the model has no rewards; pass --reward LABEL=X, by observation")
-    horizon = given.get("horizon", model.horizon or _HORIZON)
-    tasked = with_task(model, horizon, given.get("discount"), reward)
-    task = {"horizon": horizon, "discount": tasked.discount}
-    return _Problem(model, model.spaces, task | model_class(joint(tasked), **given))
-
-
-def _gym_problem(text: str, horizon: int | None) -> _Problem:
-    from omle_jax.environments.gym_lanes import GymLanes
-
+def _states(text: str | None) -> int | str | None:
+    if text is None or text.lower() == AUTO:
+        return text and AUTO
     try:
-        lanes = GymLanes(text)
-    except ValueError as error:
-        if error.__cause__ is None:
-            raise
-        raise ValueError(
-            f"{text!r} is no file, and {str(error).rstrip('.?')}; {sources.BUILT_IN}"
-        ) from None
-    with contextlib.closing(lanes):
-        spaces, limit = lanes.spaces, horizon or lanes.own_horizon()
-    settings = {
-        "horizon": min(limit or _HORIZON, _LONGEST_GYM_HORIZON),
-        "discount": 1.0,
-        "states": min(max(len(spaces.observations), 2), _MOST_GYM_STATES),
-        "alpha": 0.0,
-        "window": 1,
-        "stationary": True,
-    }
-    return _Problem(text, spaces, settings)
+        return int(text)
+    except ValueError:
+        raise ValueError(f"--states takes a whole number or auto, not {text!r}") from None
+
+
+def _saved_states(out: Path) -> dict[str, int]:
+    """The number of states of the run that is resumed, which may have had another default."""
+    saved = saved_settings(out.expanduser())
+    text = saved.get("learner.states") or saved.get("learner.learner.states", "")
+    return {"states": int(text)} if text.isdigit() else {}
 
 
 def _as_flags(settings: dict[str, Any]) -> str:
@@ -188,4 +150,4 @@ def _outcome(result: Run) -> dict[str, Any]:
             best += f" to {last['optimal_value'] + slack / len(result.data):.6g}"
             regret += f" to {last['regret_high']:.6g}"
         rows |= {"policy's value": f"{result.value:.6g}", "optimal value": best, "regret": regret}
-    return rows
+    return rows | {"model's states": result.model and result.model.states, "status": result.status}

@@ -34,7 +34,9 @@ def learn(
     episodes: Annotated[int | None, flag("N", "How many episodes to play.")] = None,
     seed: Seed = 0,
     learner: Annotated[str, flag("NAME", f"One of {', '.join(LEARNERS)}.")] = "omle",
-    states: Annotated[int | None, flag("N", "Hidden states in the learner's models.")] = None,
+    states: Annotated[
+        str | None, flag("N|auto", "Hidden states in the learner's models; auto finds them.")
+    ] = None,
     alpha: Annotated[float | None, flag("X", "Their least revealing strength; 0 for any.")] = None,
     window: Annotated[int | None, flag("M", "The steps over which that is measured.")] = None,
     stationary: Annotated[

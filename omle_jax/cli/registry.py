@@ -2,6 +2,8 @@
 
 from typing import Any
 
+# The value of --states that has the learner find them.
+AUTO = "auto"
 MODEL_CLASS = ("states", "alpha", "window", "stationary", "emission_given")
 # Each learner's class in `omle_jax.learners`, and the settings that it takes.
 LEARNERS = {
@@ -28,7 +30,8 @@ def make_learner(name: str, **settings: Any) -> Any:
     """The learner of this name, with those of the settings that it takes."""
     from omle_jax import learners
 
-    taken = {key: settings[key] for key in settings_of(name) if settings.get(key) is not None}
+    taken = {key: settings.get(key) for key in settings_of(name)}
+    taken = {key: value for key, value in taken.items() if value not in (None, AUTO)}
     kind = getattr(learners, LEARNERS[name][0])
     wraps = name in ("explore-then-commit", "boosted")
     return kind(learners.OMLE(**taken)) if wraps else kind(**taken)

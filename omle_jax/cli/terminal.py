@@ -125,6 +125,8 @@ def _with_flags(message: str, flags: Mapping[str, Any]) -> str:
         name, value = found.groups()
         if name not in flags or f"{name}={value}" in typed:
             return found[0]
+        if (name, value) == ("stationary", "False"):
+            return "--step-dependent"
         return f"--{name.replace('_', '-')} {'' if value == 'True' else value}".rstrip()
 
     return re.sub(r"(?<![^\s(])([a-z_]+)=(\[\]|[\w\"]*)", flag, message)

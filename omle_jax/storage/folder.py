@@ -140,5 +140,12 @@ def open_folder(
         yield folder
 
 
+def saved_settings(path: Path) -> Settings:
+    """The settings of the run in a folder; none if it holds no checkpoint."""
+    file = path / RUN_FILE
+    settings = read_archive(file)[1].get("settings") if file.is_file() else None
+    return settings if isinstance(settings, dict) else {}
+
+
 def _line(row: dict[str, Any]) -> bytes:
     return f"{strict_json(row)}\n".encode()
