@@ -18,13 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 import peers
 import records
+from omle_jax.families.space import around
+from omle_jax.search.evidence import distinct_episodes
 from timing import fastest, timed
 
 import omle_jax as om
-from omle_jax.families.space import around
 from omle_jax.inference.batch import make_batch
 from omle_jax.search.em import expectation_maximisation
-from omle_jax.search.evidence import distinct_episodes
 
 KEY = jax.random.key(0)
 # States, actions (when there are several), observations, observations an episode, episodes.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from omle_jax.analysis.revealing import revealing as revealing
     from omle_jax.environments.jax_env import JaxEnv as JaxEnv
     from omle_jax.environments.simulation import simulate as simulate
+    from omle_jax.formats.policy_writer import write_policy as write_policy
     from omle_jax.formats.pomdp_reader import read_pomdp as read_pomdp
     from omle_jax.formats.pomdp_writer import write_pomdp as write_pomdp
     from omle_jax.formats.tables import read_episodes as read_episodes
@@ -69,6 +70,7 @@ _HOMES = {
     "simulate": "environments.simulation",
     "read_pomdp": "formats.pomdp_reader",
     "write_pomdp": "formats.pomdp_writer",
+    "write_policy": "formats.policy_writer",
     "read_episodes": "formats.tables",
     "decode": "offline.decoding",
     "fit": "run.fitting",

@@ -3,12 +3,12 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from omle_jax.families.space import model_space
 from scipy.stats import dirichlet_multinomial
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced
 from omle_jax.families import factors, starts
-from omle_jax.families.space import model_space
 from omle_jax.model.symbols import as_learner_sees
 
 # Tiger as a learner sees it: 3 actions, 2 states, and 2 observations by 3 rewards.

@@ -10,6 +10,7 @@ import pytest
 from oracles import random_model
 
 import omle_jax as om
+from omle_jax.base.compilation import quick_jit
 from omle_jax.model.policy import in_spaces, then_uniform, unrolled
 from omle_jax.model.spaces import Spaces
 
@@ -145,11 +146,10 @@ def test_the_value_for_ever_and_its_gradient_are_those_of_a_long_horizon(nodes):
     model = random_model(0, reward=[0, 1, 5])
     policy = random_policy(0, model.spaces, math.inf, nodes)
 
-    def value(model, policy, horizon):
-        return om.evaluate(model, policy, horizon=horizon, discount=0.8)
+    def value_and_grad(policy):
+        return quick_jit(jax.value_and_grad(lambda m: om.evaluate(m, policy, discount=0.8)))(model)
 
-    long = jax.value_and_grad(value)(model, unrolled(policy, 80), 80)
-    for_ever = jax.value_and_grad(value)(model, policy, math.inf)
+    long, for_ever = value_and_grad(unrolled(policy, 80)), value_and_grad(policy)
     for got, right in zip(jax.tree.leaves(for_ever), jax.tree.leaves(long), strict=True):
         np.testing.assert_allclose(got, right, rtol=1e-4, atol=1e-4)
 

@@ -49,6 +49,7 @@ def test_a_small_file(read):
     np.testing.assert_array_equal(np.squeeze(model.hidden_reward), [[0, 0, 5], [-1, -1, 5]])
     other = read(DOOR.replace("reward", "cost"), horizon=4, discount=0)
     assert (other.discount, other.horizon) == (0, 4)
+    assert read(DOOR + "discount: 0.75").discount == 0.75
     np.testing.assert_array_equal(other.hidden_reward, -np.asarray(model.hidden_reward))
 
 
@@ -199,7 +200,7 @@ def test_damaged_files_parse_or_raise_our_error(read):
         ("shut ajar open", "shut ajar shut", "line 3: states: 'shut' is listed twice"),
         ("shut ajar open", "shut, ajar, open", "line 3: states: 'shut,' is not a name"),
         ("actions:", "action:", "line 4: unknown keyword 'action'"),
-        ("values:", "discount: 1 values:", "line 2: 'discount' was already given on line 1"),
+        ("values:", "states: 2 values:", "line 3: 'states' was already given on line 2"),
         ("observations: dark light", "", "no 'observations:' line"),
         ("start: 0.5 0.5 0", "start open", "line 6: observations: 'start' is a reserved word"),
         ("0.5 0.5 0", "0.5 0.5", "line 6: start needs 3 numbers, but has 2"),

@@ -8,16 +8,16 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
+from omle_jax.families.space import around, constrained, valued
+from omle_jax.search.evidence import growing_batch
 from oracles import random_model
 
 import omle_jax as om
 from omle_jax.families import starts
-from omle_jax.families.space import around, constrained, valued
 from omle_jax.model.dynamics import dynamics
 from omle_jax.planning.point_based import blank_sketch, replan
 from omle_jax.search.ascent import Manner, ascend
 from omle_jax.search.em import expectation_maximisation
-from omle_jax.search.evidence import growing_batch
 from omle_jax.search.goals import BestPolicy
 
 

@@ -93,7 +93,8 @@ def as_table(name: str, values: Any) -> Any:
         return jnp.asarray(values) * 1.0
     try:
         with np.errstate(over="ignore"):
-            table = np.array(values, dtype=float_type())
+            # A JAX array cannot change, so a large one need not be held twice.
+            table = np.array(values, float_type(), copy=not isinstance(values, jax.Array) or None)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if not np.isfinite(table).all():

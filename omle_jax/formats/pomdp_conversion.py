@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.base.arrays import at_step
+from omle_jax.base.arrays import at_step, replaced
 from omle_jax.base.checks import check_memory
 from omle_jax.formats.pomdp_syntax import MAX_CELLS, MAX_COUNT
 from omle_jax.formats.pomdp_tables import squeezed
@@ -93,7 +93,9 @@ def _symbol_labels(model: POMDP, notes: list[str]) -> Labels:
 def _stationary(model: POMDP, notes: list[str]) -> Tables:
     """The model's tables over whole symbols, with the step as part of the state if it matters."""
     transition, emission = stacked(model.transition, 3), step_emission(model)
-    reward = step_reward(model)[..., None] if has_reward(model) else np.zeros((1,) * 7)
+    if not has_reward(model):
+        model = replaced(model, hidden_reward=np.zeros((1, 1, 1, 1)))
+    reward = step_reward(model)[..., None]
     if reward.shape[4:] != (1, 1, 1):
         reward = np.broadcast_to(reward, reward.shape[:4] + emission.shape[4:])
     reward = squeezed(reward.reshape(*reward.shape[:4], -1))

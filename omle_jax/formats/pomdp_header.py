@@ -68,7 +68,9 @@ class Header:
 
 def read_header(found: list[Statement]) -> Header:
     """The preamble among a file's statements, refusing sizes past the limits."""
-    given = {keyword: only(found, keyword) for keyword in HEADERS}
+    given = {keyword: only(found, keyword) for keyword in ("states", "actions", "observations")}
+    # As in pomdp-solve, a later discount or values line takes the place of an earlier one.
+    given |= {each.keyword: each for each in found if each.keyword in ("discount", "values")}
     axes = []
     for keyword in ("states", "actions", "observations"):
         if (statement := given[keyword]) is not None:
@@ -80,9 +82,9 @@ def read_header(found: list[Statement]) -> Header:
         raise PomdpFileError(f"{found[0].path}: the preamble has no '{keyword}:' line{note}")
 
     discount, sign = 1.0, 1.0
-    if (statement := given["discount"]) is not None:
+    if (statement := given.get("discount")) is not None:
         discount = statement.numbers("discount", 1, unit=True)[0]
-    if (statement := given["values"]) is not None:
+    if (statement := given.get("values")) is not None:
         meaning = " ".join(statement.words)
         if meaning.lower() not in ("reward", "rewards", "cost", "costs"):
             raise statement.error(f"values must be 'reward' or 'cost', not {quoted(meaning)}")

@@ -4,8 +4,10 @@ import math
 import os
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from omle_jax.base.arrays import float_type
 from omle_jax.base.checks import ROW_SUM_TOLERANCE, check_discount, check_horizon, check_memory
 from omle_jax.formats.pomdp_header import Axis, Header, only, read_header, read_start
 from omle_jax.formats.pomdp_syntax import (
@@ -19,6 +21,8 @@ from omle_jax.model.pomdp import POMDP
 
 # However many rounded entries a row has, its sum may be no further than this from 1.
 MAX_ROUNDING = 0.025
+# A probability table of more entries than this is built in the working precision, not in float64.
+_LARGE = 1 << 22
 
 
 class _Entry(NamedTuple):
@@ -73,7 +77,7 @@ def read_pomdp(
             tables[statement.keyword].assign(statement)
     return POMDP(
         initial,
-        tables["T"].finished(header.declared),
+        jax.device_put(tables.pop("T").finished(header.declared)),
         tables["O"].finished(header.declared),
         horizon=horizon,
         discount=header.discount if discount is None else discount,
@@ -90,7 +94,8 @@ class _Probabilities:
 
     def __init__(self, keyword: str, axes: tuple[Axis, ...], initial: np.ndarray) -> None:
         self._keyword, self._axes, self._initial = keyword, axes, initial
-        self._table = np.zeros(tuple(map(len, axes)))
+        shape = tuple(map(len, axes))
+        self._table = np.zeros(shape, float_type() if math.prod(shape) > _LARGE else np.float64)
         self._lines = np.zeros(self._table.shape[:2], np.int64)
 
     def assign(self, statement: Statement) -> None:
@@ -126,7 +131,7 @@ class _Probabilities:
             total = self._table[action, state].sum()
             problem = f"the row {row}, last changed here, sums to {total:.6g}, not 1"
             raise error_at(declared.path, int(self._lines[action, state]), problem)
-        return normalised(self._table)
+        return normalised(self._table, copy=False)
 
 
 class _Rewards:
@@ -177,10 +182,11 @@ def _entry(statement: Statement, axes: tuple[Axis, ...]) -> _Entry:
 
 def _bad_rows(table: np.ndarray) -> np.ndarray:
     """The rows whose sums are further from 1 than rounding to three decimals or more explains."""
-    error = np.abs(table.sum(-1) - 1)
+    error = np.abs(table.sum(-1, dtype=np.float64) - 1)
     bad = error > ROW_SUM_TOLERANCE
     rows = table[bad & (error <= MAX_ROUNDING)]
-    half_unit = np.where(np.abs(rows - rows.round(3)) < 1e-12, 5e-4, 5e-5)
-    explained = (half_unit * (rows > 0)).sum(-1) + 1e-12
+    slack = max(1e-12, 4 * np.finfo(table.dtype).eps)
+    half_unit = np.where(np.abs(rows - rows.round(3)) < slack, 5e-4, 5e-5)
+    explained = (half_unit * (rows > 0)).sum(-1) + slack
     bad[bad & (error <= MAX_ROUNDING)] = np.abs(rows.sum(-1) - 1) > explained
     return bad

@@ -7,12 +7,12 @@ import numpy as np
 from omle_jax.base.arrays import float_type
 
 
-def normalised(table: np.ndarray) -> np.ndarray:
+def normalised(table: np.ndarray, copy: bool = True) -> np.ndarray:
     """The table in the working precision, with rows that sum to 1.
 
     A row that is right to rounding is left alone, so that writing and reading change no bit.
     """
-    result = table.astype(float_type())
+    result = table.astype(float_type(), copy=copy)
     error = np.abs(result.sum(-1, dtype=np.float64) - 1)
     off = error > max(float(np.finfo(result.dtype).eps), 1e-14)
     rows = table[off].astype(np.float64)

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.base.arrays import float_type, is_traced
+from omle_jax.base.arrays import float_type
+from omle_jax.base.checks import check_concrete
 from omle_jax.formats.atomic import replacing
 from omle_jax.formats.pomdp_conversion import Tables, convert
 from omle_jax.formats.pomdp_syntax import MAX_BYTES, RESERVED
 from omle_jax.formats.pomdp_tables import normalised
+from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import Labels
 
@@ -40,14 +42,13 @@ def write_pomdp(
         A note on each conversion and replaced label. They also head the file, as comments.
     """
     check_model(model)
-    if is_traced(model):
-        raise ValueError("write_pomdp cannot run under jit, vmap or grad")
+    check_concrete("write_pomdp", "call it on the result", model)
     path = Path(path).resolve()
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is a folder or a device; give the path of a file")
     if not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
-    tables, symbols, notes = convert(model, opening_step)
+    tables, symbols, notes = convert(joint(model), opening_step)
     names = [
         _names(noun, labels, notes)
         for noun, labels in (

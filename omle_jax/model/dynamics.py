@@ -71,7 +71,7 @@ def goes_on_for_ever(model: POMDP, discount: float | None, reward: Reward | None
     if reward is not None:
         by_observation(reward, model.spaces, shapes)
     discount = model.discount if discount is None else check_discount(discount)
-    return model.horizon is None and shapes.horizon is None and bool(discount < 1)
+    return not (model.horizon or shapes.horizon) and (is_traced(discount) or discount < 1)
 
 
 def planning_task(

@@ -24,7 +24,8 @@ from omle_jax.planning.problem import Problem
 LINKED_UP_TO, _FIRST_STEPS = 4e6, 30
 # Actions within this share of the gap of the best are visited too.
 _NEARLY_BEST = 0.1
-_MOST_IMPROVEMENTS = 30
+# Policy iteration may need an improvement for each step of the way to a distant reward.
+_MOST_IMPROVEMENTS = 200
 
 
 class BeliefGraph:

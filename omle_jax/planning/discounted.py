@@ -39,6 +39,8 @@ class DiscountedBounds:
     They take about `memory` bytes at most, and values are solved to well within `tolerance`.
     """
 
+    patience, useful = 2 * len(OPTIMISM), 0.005
+
     def __init__(
         self, problem: Problem, check: Callable[[], None], tolerance: float, memory: float
     ) -> None:
@@ -51,7 +53,7 @@ class DiscountedBounds:
         self._record, self._first_gap = self._earned(self._best), self._gap()
         self._exact = max(min(tolerance / 1000, 1e-8) * min(self._first_gap, 1), rounding)
         self.precision = 4 * self._exact
-        self._sweeps = 0
+        self._sweeps, self._depth, self._blind = 0, DEEPEST, self._record
         # Besides the roots, sweeps start where the last ended and where the upper bound goes.
         self._ended: list[Front] = []
         self._visited: list[Front] = []
@@ -73,7 +75,10 @@ class DiscountedBounds:
             self._graph,
             0.6 * self._memory / belief_bytes(self._step.states, self._step.seen),
         )
-        fronts = self._forward(width, most)
+        # Memory narrows a sweep before it shortens one, since the reward may lie far away.
+        fitting = max(int(most / self._depth), 2)
+        fronts = self._forward(min(width, fitting), most)
+        self._depth = DEEPEST if self._ended else max(len(fronts), (self._depth + len(fronts)) // 2)
         graph = old.reached(np.arange(len(old.links)))
         for front in reversed(fronts):
             graph.grow(front.beliefs, self._check)
@@ -90,9 +95,7 @@ class DiscountedBounds:
         unclosed = graph.reached(graph.best(beliefs))
         self._consider(unclosed)
         closed = graph.relinked(beliefs, weight, self._check)
-        closed = closed.evaluated(
-            error, self._check, lambda g: self._earned(g) < before - 0.1 * gap
-        )
+        closed = closed.evaluated(error, self._check, lambda g: self._earned(g) < enough - gap / 20)
         self._consider(closed)
         if self._earned(closed) < enough:
             looped = graph.looped(beliefs).evaluated(error, self._check)
@@ -101,7 +104,7 @@ class DiscountedBounds:
         if self._earned(closed) < enough and len(unclosed.links) < min(2 * drawn, most):
             closed = unclosed
         self._graph = closed
-        return 1.2 * len(beliefs) < most
+        return width < fitting
 
     def tighten(self, width: int, slack: float) -> bool:
         """Add up to `width` points to the belief graph, and solve it."""
@@ -122,12 +125,15 @@ class DiscountedBounds:
         while count != len(graph.links) or graph.error > self._exact:
             count, graph = len(graph.links), graph.evaluated(self._exact, lambda: None)
             graph = graph.undominated(opening_nodes(graph, self._opening))
+        graph = graph.reached(opening_nodes(graph, self._opening), nearest_first=True)
         policy = cyclic_policy(graph.links, opening_nodes(graph, self._opening), spaces)
         return policy, self._earned(graph), graph.vectors, graph.links[:, 0]
 
     def _forward(self, width: int, most: float) -> list[Front]:
         step, graph, rng = self._step, self._graph, self._rng
         informed = self._upper.values[: step.states]
+        # A policy that does no better than one repeated action is not worth following.
+        follows = self._earned(graph) > self._blind + self._first_gap / 100
         optimism = OPTIMISM[self._sweeps % len(OPTIMISM)]
         starts = [f for f in self._ended + self._visited * (optimism == 1) if len(f.weight)]
         starts = [front._replace(weight=front.weight / front.weight.sum() / 2) for front in starts]
@@ -144,8 +150,7 @@ class DiscountedBounds:
             if most < width:
                 break
             hoped = bounds.argmax(1)
-            # The first graph is blind, and not worth following.
-            own = graph.links[nodes, 0] if self._sweeps > 1 else hoped
+            own = graph.links[nodes, 0] if follows else hoped
             parts = followed(step, front, played(own, hoped, step, optimism, optimism / 10, rng))
             front = gathered(parts, width_at(depth, width, step.discount), rng, self._check)
             if not len(front.beliefs):

@@ -27,6 +27,8 @@ class FiniteBounds:
         upper_bound: No policy earns more.
     """
 
+    patience, useful = 2, 0.05
+
     def __init__(self, problem: Problem, check: Callable[[], None]) -> None:
         self._steps, self._opening, self._check = problem.steps, problem.opening, check
         self._rng = np.random.default_rng(0)

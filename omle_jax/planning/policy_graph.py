@@ -121,14 +121,18 @@ class PolicyGraph(Nodes):
         same = (replacement == np.arange(len(replacement))).all()
         return self.reached(starts) if same else self._replaced(replacement, starts)
 
-    def reached(self, starts: np.ndarray) -> "PolicyGraph":
-        """The nodes that can be reached from `starts`."""
-        reached, front = np.zeros(len(self.links), bool), np.unique(starts)
-        while len(front):
-            reached[front] = True
+    def reached(self, starts: np.ndarray, nearest_first: bool = False) -> "PolicyGraph":
+        """The nodes that can be reached from `starts`, in their own order or from `starts[-1]`."""
+        depth, front = np.full(len(self.links), np.inf), np.unique(starts)
+        for steps in range(len(self.links)):
+            depth[front] = steps
             front = np.unique(self.links[front, 1:])
-            front = front[~reached[front]]
-        return self._only(np.flatnonzero(reached))
+            front = front[np.isinf(depth[front])]
+            if not len(front):
+                break
+        depth[starts[-1]] = -1
+        kept = np.flatnonzero(depth < np.inf)
+        return self._only(kept[np.argsort(depth[kept], kind="stable")] if nearest_first else kept)
 
     def _replaced(self, replacement: np.ndarray, starts: np.ndarray) -> "PolicyGraph":
         links = np.column_stack([self.links[:, 0], replacement[self.links[:, 1:]]])

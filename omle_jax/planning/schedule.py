@@ -15,8 +15,6 @@ SHORTEST_ROUND = 0.1
 POLICY_WORTH = 3
 # However little they pay, improving and tightening get these shares of the time.
 LEAST_SHARES = 0.25, 0.1
-# At the size budget, a kind of round ends once two have each closed less than this of the gap.
-USEFUL = 0.05
 
 
 class Stop(enum.Enum):
@@ -35,8 +33,12 @@ class OutOfTime(Exception):
 class Bounds(Protocol):
     """A policy's value and a bound on every other's, in mapped rewards.
 
-    Each round returns whether memory has room for a wider one.
+    Each round returns whether memory has room for a wider one. At the size budget, a kind of round
+    ends once `patience` of them have each closed less than the share `useful` of the gap.
     """
+
+    patience: int
+    useful: float
 
     @property
     def value(self) -> float: ...
@@ -62,15 +64,15 @@ class _Track:
 
     tightens: bool
     wanted: int
+    patience: int
     width: int = 0
     seconds: float = 0.0
     spent: float = 0.0
     rate: float = math.inf
-    idle_rounds: int = 0
 
     def next_width(self, seconds_left: float) -> int:
         """The width to run at, or 0 if no round is worthwhile or would end in time."""
-        if self.idle_rounds >= 2:
+        if not self.patience:
             return 0
         if not self.seconds or math.isinf(seconds_left):
             return self.wanted
@@ -92,7 +94,7 @@ def clock_check(deadline: float) -> Callable[[], None]:
 def refine(
     bounds: Bounds, tolerance: float, widest: int, deadline: float, report: Callable[[], None]
 ) -> tuple[Stop, int]:
-    """Run ever wider rounds until the gap closes or a budget ends. Also gives the widest's width.
+    """Run ever wider rounds until the gap closes or a budget ends. Also gives the last width.
 
     The next round is of the kind that has lately closed more of the gap in a second. With an
     infinite `deadline` the clock affects nothing.
@@ -106,7 +108,7 @@ def refine(
         at_stake = min(max(bounds.upper_bound - blind, first_gap / 10), 1)
         return max(tolerance * at_stake, bounds.precision)
 
-    tracks = [_Track(tightens, min(NARROWEST, widest)) for tightens in (False, True)]
+    tracks = [_Track(kind, min(NARROWEST, widest), bounds.patience) for kind in (False, True)]
     stop = Stop.CLOSED
     # Even where a blind policy is optimal, one round makes it respond to what it sees.
     while gap() > allowed() or not tracks[0].width:
@@ -114,7 +116,7 @@ def refine(
         began, before, spent = time.monotonic(), gap(), sum(track.spent for track in tracks)
         able = [track for track in tracks if track.next_width(deadline - began)]
         if not able:
-            stop = Stop.SIZE if all(track.idle_rounds >= 2 for track in tracks) else Stop.TIME
+            stop = Stop.TIME if any(track.patience for track in tracks) else Stop.SIZE
             break
         track = max(able, key=lambda t: (t.spent < LEAST_SHARES[t.tightens] * spent, t.rate))
         width = track.next_width(deadline - began)
@@ -130,5 +132,5 @@ def refine(
         track.rate = (track.rate + rate) / 2 if track.spent else rate
         track.spent += cost
         track.wanted = min(bounds.wider(width, track.tightens), widest) if room else width
-        track.idle_rounds += track.wanted == width and gain < USEFUL
-    return Stop.CLOSED if gap() <= allowed() else stop, max(track.width for track in tracks)
+        track.patience -= track.wanted == width and gain < bounds.useful
+    return Stop.CLOSED if gap() <= allowed() else stop, tracks[0].width

@@ -80,10 +80,10 @@ def plan(
     """
     began = time.monotonic()
     check_model(model)
-    check_concrete("plan", "plan outside, then use evaluate", model, discount, reward, cost)
     if horizon is None and goes_on_for_ever(model, discount, reward):
         horizon = math.inf
     model = planning_task(model, horizon, discount, reward, cost)
+    check_concrete("plan", "plan outside, then use evaluate", model)
     tolerance, budget = check_number("tolerance", tolerance), time_budget(model, seconds)
     widest, memory = size_budget(model, beliefs)
     deadline = began + budget * (1 if model.horizon else 1 - _LAST_SOLVE)

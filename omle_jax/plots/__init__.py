@@ -5,6 +5,7 @@ from omle_jax.plots.graph import policy
 from omle_jax.plots.heat_maps import beliefs, emission, transition
 from omle_jax.plots.learning_curves import regret, returns
 from omle_jax.plots.sequences import state_shares, states
+from omle_jax.plots.values import value
 
 __all__ = [
     "beliefs",
@@ -17,4 +18,5 @@ __all__ = [
     "state_shares",
     "states",
     "transition",
+    "value",
 ]

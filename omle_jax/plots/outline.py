@@ -27,9 +27,12 @@ class Box(NamedTuple):
 
 
 def explore(
-    policy: Policy, model: POMDP | None, steps: int
+    policy: Policy, model: POMDP | None, steps: int, widest: float = np.inf
 ) -> tuple[Policy, list[dict[int, Exits]]]:
-    """The policy in the model's spaces, and the exits of its start and its reachable nodes."""
+    """The policy in the model's spaces, and the exits of its start and its reachable nodes.
+
+    It stops after a step with more than `widest` nodes.
+    """
     seen, paid, _ = policy.spaces.symbol_shape
     # Without a model, everything can follow every action, as in a world of one state.
     moves = np.ones((1, len(policy.spaces.actions), 1, 1))
@@ -58,6 +61,8 @@ def explore(
     for step in range(steps):
         here, mass = mass, defaultdict(lambda: np.zeros(moves.shape[-1]))
         layers.append({node: {} for node in here})
+        if len(here) > widest:
+            break
         for node, belief in here.items() if step < steps - 1 else ():
             for action in np.flatnonzero(policy.action_probs[step, node]).tolist():
                 flow = belief[:, None] / belief.sum() * at_step(moves, step)[action]
@@ -85,6 +90,29 @@ def merged(policy: Policy, layers: list[dict[int, Exits]]) -> list[list[Box]]:
             box_of[node] = distinct.setdefault((probs, leads), len(distinct))
         boxes.insert(0, [Box(probs, dict(leads)) for probs, leads in distinct])
     return boxes
+
+
+def folded(policy: Policy, model: POMDP | None, most: int) -> tuple[Policy, list[Box]] | None:
+    """The start and the nodes of an unrolled policy with cycles, unless over `most` are reached."""
+    policy, (start, *layers) = explore(policy, model, policy.horizon, most)
+    exits: dict[int, Exits] = defaultdict(dict)
+    for layer in layers:
+        for node, found in layer.items():
+            exits[node].update(found)
+    if len(exits) > most:
+        return None
+    # Depth first, so that a node's neighbours in the ring are mostly those that it leads to.
+    order, waiting = [], list(start[0].values())[::-1]
+    while waiting:
+        if (node := waiting.pop()) not in order:
+            order.append(node)
+            waiting += list(exits[node].values())[::-1]
+
+    def box(probs: list[float], leads: Exits) -> Box:
+        return Box(tuple(probs), {event: 1 + order.index(to) for event, to in leads.items()})
+
+    nodes = [box(policy.action_probs[0, node].tolist(), exits[node]) for node in order]
+    return policy, [box([], start[0]), *nodes]
 
 
 def _likely(chances: np.ndarray) -> np.ndarray:
