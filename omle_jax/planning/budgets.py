@@ -12,7 +12,7 @@ from omle_jax.planning.steps import is_sparse
 
 # With no size budget given, the process stays within about this many bytes, of which Python and
 # its libraries take the second figure. Planning gets the third even where the model takes all.
-MEMORY, _LIBRARIES, _LEAST_MEMORY = 1e9, 2.5e8, 1.5e8
+MEMORY, _LIBRARIES, _LEAST_MEMORY = 1e9, 3.2e8, 1.5e8
 # With no horizon, a sweep counts as this many steps at the most.
 _LONGEST = 100
 

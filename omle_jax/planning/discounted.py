@@ -28,7 +28,7 @@ from omle_jax.planning.sampling import (
 # and a random one with a tenth of that.
 OPTIMISM = 1, 0.1, 0.01
 # A sweep ends at this depth, or where no more than this share of the gap is left to gain.
-DEEPEST, LEFT_OUT = 100, 0.02
+DEEPEST, LEFT_OUT = 100, 0.1
 # A larger controller must be better by this share of the gap.
 WORTH_NODES = 1e-3
 
