@@ -12,6 +12,11 @@ from omle_jax.inference.encoding import Coded
 from omle_jax.inference.tables import Channel, Tables, code_counts
 
 
+# Backward messages are kept in this unit, so that those too large to be trusted overflow. The
+# infinity then spreads to the episode's first step, where one check finds it.
+UNIT = 2.0**44
+
+
 def in_bounds(coded: Coded, tables: Tables) -> Coded:
     """The episodes as columns of `by_code(tables)`, with a channel axis.
 
@@ -66,12 +71,7 @@ def floor(like: Array) -> float:
 
 def trusted(like: Array) -> float:
     """While every backward message is below this, what underflow took is below rounding error."""
-    return 2**-42 / tiny(like)
-
-
-def checked(message: Array) -> Array:
-    """A backward message, or NaN where it is too large, which then spreads to the first step."""
-    return jnp.where(message < trusted(message), message, jnp.nan)
+    return float(jnp.finfo(like.dtype).max) / UNIT
 
 
 def rescaling(total: Array) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from omle_jax.base.arrays import EXACT, at_step, take
 from omle_jax.inference.encoding import Coded
 from omle_jax.inference.tables import Tables
-from omle_jax.inference.xla.guards import add_rows, checked, floor, rescaling, rows, tiny
+from omle_jax.inference.xla.guards import UNIT, add_rows, floor, rescaling, rows, tiny
 from omle_jax.inference.xla.packing import Packing, pack
 
 
@@ -95,35 +95,36 @@ def _backward(
 
     def step(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
         message, by_move, by_symbol = carry
-        now, index, (target, action), episode, predicted, scale = inputs
+        now, index, (target, action), predicted, (scale, weight, both, added) = inputs
         message = message if target is None else rows(message, target)
-        weight, last = (rows(jnp.pad(own, (0, 1)), episode)[:, None] for own in (weights, steps))
         emitted, by_channel = jax.vjp(_product, rows(emission, index))
-        belief = predicted * emitted * (scale[:, None] * weight)
+        belief = predicted * emitted * both[:, None]
         # After the last observation the message is 0, so the step past the tables adds nothing.
         table = jnp.minimum(now, len(transition) - 1)
         if action is None:
-            by_move = by_move.at[table, 0].add(jnp.matmul(belief.T, message, precision=EXACT))
+            pairs = jnp.einsum("bs,bt->st", belief, message, precision=EXACT)
+            by_move = by_move.at[table, 0].add(pairs)
         else:
             left, right = _tiled(belief, action), _tiled(message, action)
             pairs = jnp.einsum("kbs,kbt->kst", left, right, precision=EXACT)
             by_move = by_move.at[table, action].add(pairs)
-        added = jnp.where(now < last, floor(scale), (now == last).astype(scale.dtype))
-        ahead = checked(
-            (_times(message, at_step(transposed, table), action) + added) * scale[:, None]
-        )
-        by_symbol = add_rows(by_symbol, index, by_channel(ahead * predicted * weight)[0])
+        ahead = (_times(message, at_step(transposed, table), action) + added[:, None]) * scale[
+            :, None
+        ]
+        by_symbol = add_rows(by_symbol, index, by_channel(ahead * predicted * weight[:, None])[0])
         # A product of channels may have underflowed, and the message must not overlook its path.
         return (ahead * (emitted + 4 * tiny(scale)), by_move, by_symbol), None
 
-    episodes = jnp.broadcast_to(jnp.arange(len(steps)), (len(index), len(steps)))
-    episodes = packing.episode if packing else episodes
+    times, last = jnp.arange(len(index)), steps[None]
+    added = jnp.where(times[:, None] < last, floor(scales), UNIT * (times[:, None] == last))
+    added, weights = added.astype(scales.dtype), jnp.broadcast_to(weights, added.shape)
+    if packing:
+        added, weights = packing.to_slots(added), packing.to_slots(weights)
     tiling = (packing.links(1), packing.action) if packing else (None, None)
     zeros = jax.tree.map(jnp.zeros_like, (predictions[0], transition, emission))
-    inputs = (jnp.arange(len(index)), index, tiling, episodes, predictions, scales)
+    inputs = times, index, tiling, predictions, (scales, weights, scales * weights, added)
     message, by_move, by_symbol = jax.lax.scan(step, zeros, inputs, reverse=True)[0]
-    by_initial = (message * rows(jnp.pad(weights, (0, 1)), episodes[0])[:, None]).sum(0)
-    return (by_initial, by_move, by_symbol), message
+    return ((message * weights[0, :, None]).sum(0), by_move, by_symbol), message
 
 
 def _product(emitted: Float[Array, "P C S"]) -> Float[Array, "P S"]:

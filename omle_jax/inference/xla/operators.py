@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from omle_jax.base.arrays import EXACT, summed
 from omle_jax.inference.encoding import Coded
 from omle_jax.inference.tables import Tables
-from omle_jax.inference.xla.guards import add_rows, checked, floor, rescaling, rows, tiny
+from omle_jax.inference.xla.guards import UNIT, add_rows, floor, rescaling, rows, tiny
 
 Operators = Float[Array, "operators S S M"]
 Beliefs = Float[Array, "B S M"]
@@ -83,9 +83,9 @@ def forward(
             (message, gradient), (index, belief, scale) = carry, inputs
             gradient = add_rows(gradient, index, (belief * weights)[:, :, None] * message[:, None])
             message = (_apply(transposed, index, message) + floor(table)) * scale[:, None]
-            return (checked(message), gradient), None
+            return (message, gradient), None
 
-        last = jnp.broadcast_to(checked(last_scale)[:, None], mass.shape), jnp.zeros_like(table)
+        last = jnp.broadcast_to(UNIT * last_scale[:, None], mass.shape), jnp.zeros_like(table)
         message, gradient = jax.lax.scan(step, last, (index, beliefs, scales), reverse=True)[0]
         by_first = add_rows(jnp.zeros_like(first), block.first[:, 0], message * weights)
         return (by_first, gradient), message
