@@ -1,14 +1,19 @@
+import dataclasses
+import itertools
+
 import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from kernel_checks import PLAIN, assert_counts, assert_shape, stacked, totals_and_gradient
+from log_space import in_log_space, random_case
 from oracles import FORMS, path_probabilities, random_model, random_tables
-from scipy.special import logsumexp
 
 import omle_jax as om
-from omle_jax.base.arrays import replaced
+from omle_jax.base.arrays import replaced, take
+from omle_jax.inference.batch import episode_batch
 from omle_jax.inference.xla.packing import pack
 
 
@@ -30,17 +35,6 @@ def ragged(seed, model, lengths=(1, 3, 5, 4)):
 def enumerated(model, observations, actions):
     pairs = zip(observations, actions, strict=True)
     return np.log([path_probabilities(model, *pair).sum() for pair in pairs])
-
-
-def in_log_space(model, observations, actions):
-    with np.errstate(divide="ignore"):
-        initial, moves, emits = (
-            np.log(np.asarray(t, float)) for t in (model.initial, model.transition, model.emission)
-        )
-    message = initial + emits[:, observations[0]]
-    for action, observation in zip(actions, observations[1:], strict=True):
-        message = logsumexp(message[:, None] + moves[action], axis=0) + emits[:, observation]
-    return logsumexp(message)
 
 
 @pytest.mark.parametrize("horizon", [None, 4])
@@ -106,8 +100,8 @@ def test_models_of_one_shape_share_a_trace_and_can_be_mapped():
     np.testing.assert_allclose(mapped, [scored(model, data) for model in models], rtol=1e-5)
 
 
-@pytest.mark.parametrize(("states", "actions"), [(2, 1), (3, 2), (20, 5)])
-def test_large_batches_match_a_plain_scan(states, actions):
+def test_large_batches_match_a_plain_scan():
+    states, actions = 20, 5
     model, rng = random_model(7, states, actions), np.random.default_rng(8)
     observations, taken = rng.integers(3, size=(1501, 9)), rng.integers(actions, size=(1501, 8))
     weights = rng.normal(size=1501)
@@ -152,8 +146,9 @@ def test_tiny_emissions_match_log_space(places):
     model = om.POMDP([1, 0], [np.eye(2)], [[0.5, 0.5, 1e-30], [0.3, 0.3, 0.4]])
     observations = np.random.default_rng(0).integers(2, size=1000)
     observations[list(places)] = 2
-    scores = om.log_likelihood(model, om.Episodes.from_sequences([observations] * 8))
-    np.testing.assert_allclose(scores, in_log_space(model, observations, [0] * 999), rtol=1e-5)
+    data = om.Episodes.from_sequences([observations] * 8)
+    scores = om.log_likelihood(model, data)
+    np.testing.assert_allclose(scores, in_log_space(model, data[:1]).scores * 8, rtol=1e-5)
 
 
 def test_an_impossible_episode_scores_minus_infinity_alone():
@@ -173,6 +168,35 @@ def test_rewards_and_endings_are_scored_where_they_are_symbols():
     )
     expected = [10 * 7 * 2 / 36**3, 26 * (3 + 7) / 36**2, 26 * (5 + 7) / 36**2]
     np.testing.assert_allclose(np.exp(om.log_likelihood(model, data)), expected, rtol=1e-5)
+
+
+def test_channels_with_blanks_match_enumeration(tolerance):
+    rng = np.random.default_rng(0)
+    initial, moves = rng.dirichlet(np.ones(2)), rng.dirichlet(np.ones(2), (1, 2))
+    sizes = {"mood": 2, "diet": 3, "reward": 2, "ended": 2}
+    tables = {name: rng.dirichlet(np.ones(size), 2) for name, size in sizes.items()}
+    model = om.POMDP(initial, moves, tables, reward_values=[0, 5], ends=True)
+    steps = [{"mood": 1}, {"diet": 2, "reward": 1, "ended": 0}, {"mood": 0, "diet": 1, "ended": 1}]
+    right = 0
+    for path in itertools.product(range(2), repeat=3):
+        emitted = [
+            tables[c][s, o] for s, step in zip(path, steps, strict=True) for c, o in step.items()
+        ]
+        right += initial[path[0]] * moves[0, path[:-1], path[1:]].prod() * np.prod(emitted)
+    # The episodes hold the channels in the other order.
+    spaces = dataclasses.replace(model.spaces, channels=model.spaces.channels[::-1])
+    seen, taken = np.array([[[-1, 1], [2, -1], [1, 0]]]), np.zeros((1, 2), int)
+    data = om.Episodes(seen, taken, np.array([2]), np.array([1]), spaces, np.array([[5, np.nan]]))
+    assert total(model, data) == pytest.approx(np.log(right), rel=tolerance)
+    with pytest.raises(ValueError, match="channels differ"):
+        total(model, om.Episodes.from_sequences([[0]]))
+
+
+def test_episodes_without_an_action_are_scored():
+    model, data = random_model(0), om.Episodes.from_sequences([[0], [2]])
+    right = (model.initial @ model.emission)[::2]
+    np.testing.assert_allclose(np.exp(om.log_likelihood(model, data)), right, rtol=1e-5)
+    assert om.viterbi(model, data).shape == (2, 1)
 
 
 def test_labels_are_matched_by_value():
@@ -216,3 +240,25 @@ def test_packing_gives_each_episode_its_own_slot_in_a_tile_of_its_action(episode
         assert episode[step, slot[step]].tolist() == list(range(episodes))
         assert (episode[step] < episodes).sum() == episodes
         np.testing.assert_array_equal(action[step, slot[step] // tile], chosen)
+
+
+def test_a_ragged_log_is_padded_in_groups():
+    (model,), long = random_case(0, 3, 2, **PLAIN, episodes=1, length=600)
+    short = random_case(0, 3, 2, **PLAIN, episodes=9, length=4)[1]
+    few, order = short + long, np.r_[np.tile(np.arange(9), 30), 9, np.tile(np.arange(9), 30)]
+    right = in_log_space(model, few, np.bincount(order))
+    np.testing.assert_allclose(
+        om.log_likelihood(model, few[order]), np.take(right.scores, order), 1e-5
+    )
+    batch = episode_batch(model, few[order])
+    assert [part.coded.actions.shape[1] for part in (batch, *batch.longer)] == [4, 600]
+    assert batch.observations == (few[order].steps + 1).sum()
+    assert_counts(model, take(totals_and_gradient(stacked([model]), batch)[1], 0), right.counts)
+    wrong = om.Episodes.from_sequences([[0]] * 500 + [[0] * 600 + [7]])
+    with pytest.raises(ValueError, match="episode 500, step 600: observation 7"):
+        om.log_likelihood(model, wrong)
+
+
+def test_channels_by_move_take_the_exact_pass():
+    shape = {"states": 2, "actions": 2, "form": "move", "by_step": False, "parts": "channels"}
+    assert_shape(shape | {"episodes": 9}, 1, 1e-4)

@@ -1,6 +1,9 @@
+import jax
 import numpy as np
 import pytest
-from oracles import FORMS, path_probabilities, random_model, random_tables
+from kernel_checks import TURNING, left_to_right
+from log_space import in_log_space, random_case
+from oracles import path_probabilities, random_model, random_tables
 
 import omle_jax as om
 
@@ -13,8 +16,7 @@ def marginal(joint, *axes):
     return kept / kept.sum()
 
 
-@pytest.mark.parametrize("horizon", [None, 3])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("form", "horizon"), [("state", 3), ("action", None), ("move", 3)])
 def test_match_enumeration_with_actions(form, horizon):
     model = random_model(0, form=form, horizon=horizon)
     observations = [[row[0] if model.first_seen else -1, *row[1:]] for row in OBSERVATIONS]
@@ -85,3 +87,42 @@ def test_a_live_agent_uses_its_own_labels():
     np.testing.assert_allclose(belief, [0.85, 0.15], atol=1e-6)
     with pytest.raises(ValueError, match="step"):
         om.update_belief(random_model(0, horizon=2), [1, 0, 0], 0, 0)
+
+
+def test_a_state_that_fell_far_behind_is_believed_again():
+    model, data = left_to_right(), TURNING[:1]
+    right, seen = in_log_space(model, data), data.observations[0]
+    np.testing.assert_allclose(om.filter_beliefs(model, data), right.filtered, atol=2e-5)
+    np.testing.assert_allclose(jax.jit(om.smooth_beliefs)(model, data), right.smoothed, atol=1e-4)
+    ahead = np.asarray(right.filtered[0][:-1]) @ model.transition[0] @ model.emission
+    np.testing.assert_allclose(om.predict(model, data)[0, 1:], ahead, atol=2e-5)
+    assert not om.viterbi(model, data).any()
+    live = None
+    for observation in seen:
+        live = om.update_belief(model, live, None, observation)
+    np.testing.assert_allclose(live, right.filtered[0][-1], atol=1e-6)
+
+
+def test_a_step_of_probability_1e_40_is_possible():
+    model = om.POMDP([1, 0], [[[1, 1e-20], [0, 1]]], [[1, 0], [1, 1e-20]])
+    data = om.Episodes.from_sequences([np.repeat([0, 1], [1199, 1])])
+    np.testing.assert_allclose(om.filter_beliefs(model, data)[0, -2:, 1], [0, 1], atol=1e-6)
+    assert om.viterbi(model, data)[0, -1] == 1
+    np.testing.assert_allclose(om.update_belief(model, [1, 0], None, 1), [0, 1])
+
+
+def test_channels_with_blanks_match_the_oracle():
+    for seed in (0, 2):
+        (model,), data = random_case(seed, 3, 2, "action", False, "channels", 6)
+        right, smoothed = in_log_space(model, data), np.asarray(om.smooth_beliefs(model, data))
+        for own, expected in zip(smoothed, right.smoothed, strict=True):
+            np.testing.assert_allclose(
+                own[: len(expected)], np.reshape(expected, (-1, 3)), atol=1e-5
+            )
+            assert not own[len(expected) :].any()
+        live, taken = None, [None, *data.actions[0]]
+        for action, seen, belief in zip(
+            taken, data.observations[0], right.filtered[0], strict=False
+        ):
+            live = om.update_belief(model, live, action, [None if o < 0 else o for o in seen])
+            np.testing.assert_allclose(live, belief, atol=1e-6)

@@ -1,6 +1,7 @@
 """Helpers for code that runs both on the host and under a JAX transformation."""
 
 import functools
+import math
 import operator
 from typing import Any, TypeAlias, TypeVar
 
@@ -47,7 +48,10 @@ def summed(values: Any, axis: int) -> Any:
     """
     if is_traced(values) and 0 < values.shape[axis] <= 32 and jax.default_backend() == "cpu":
         return functools.reduce(operator.add, jnp.unstack(values, axis=axis))
-    return values.sum(axis)
+    # In three axes, as jaxlib 0.10.2 and 0.11.0 can crash in a sum of seven, `vmap`'s included.
+    before, after = values.shape[:axis], values.shape[axis:][1:]
+    flat = values.reshape(math.prod(before), values.shape[axis], math.prod(after))
+    return flat.sum(1).reshape(before + after)
 
 
 def at_step(table: Any, step: Any) -> Any:

@@ -115,4 +115,4 @@ def _total(stack: Tables, batch: Batch) -> Float[Array, " M"]:
 def _differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
     totals, _, gradient = _summed(*primals, gradient=True)
     terms = jax.tree.leaves(jax.tree.map(jnp.multiply, gradient, tangents[0]))
-    return totals, functools.reduce(jnp.add, (t.sum(tuple(range(1, t.ndim))) for t in terms))
+    return totals, functools.reduce(jnp.add, (t.reshape(len(t), -1).sum(1) for t in terms))

@@ -12,7 +12,7 @@ from omle_jax.inference import passes
 from omle_jax.inference.encoding import Coded, encode_groups
 from omle_jax.inference.linear import linear
 from omle_jax.inference.tables import Tables, tables_of
-from omle_jax.inference.xla.guards import everywhere
+from omle_jax.inference.xla.guards import everywhere, varying_with
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.symbols import emitting
@@ -34,10 +34,8 @@ def log_likelihood(model: POMDP, data: Episodes) -> Float[Array, " N"]:
 
 @jax.jit
 def _in_order(model: POMDP, groups: tuple[Coded, ...], order: Int[Array, " N"] | None) -> Array:
-    # Inside `shard_map` this types the tables as varying with the episodes, so that JAX adds up
-    # the devices' gradients. It compiles to nothing.
-    anything = groups[0].steps[0] > 0
-    tables = jax.tree.map(lambda table: jnp.where(anything, table, table)[None], tables_of(model))
+    # So that JAX adds up the gradients of devices that hold different episodes.
+    tables = varying_with(groups[0].steps, take(tables_of(model), None))
     scores = jnp.concatenate([_scores(tables, coded) for coded in groups])
     return scores if order is None else scores[order]
 

@@ -14,6 +14,7 @@ import numpy as np
 from omle_jax.base.arrays import take
 from omle_jax.inference.encoding import Coded
 from omle_jax.inference.tables import Tables
+from omle_jax.inference.xla.guards import varying_with
 
 _TARGET = "omle_likelihood"
 _SETTINGS = ("native", "xla", "avx2", "portable")
@@ -45,7 +46,8 @@ def run(tables: Tables, coded: Coded, weights: Any, scores: bool, gradient: bool
     kind = kind if kind in (np.int8, np.int16) else np.dtype(np.int32)
     codes = (jnp.asarray(leaf, kind) for leaf in (coded.first, coded.symbols, coded.actions))
     coded = Coded(*codes, jnp.asarray(coded.steps, np.int32))
-    totals, each, slopes = take(_caller(scores, gradient)(*take((tables, coded, weights), None)), 0)
+    result = _caller(scores, gradient)(*take((tables, coded, weights), None))
+    totals, each, slopes = varying_with((tables.initial, coded.steps, weights), take(result, 0))
     return totals, each if scores else None, slopes if gradient else None
 
 

@@ -1,7 +1,7 @@
 """What the hidden states were, given episodes: filtering, smoothing, Viterbi and prediction.
 
-Each is written once, for one episode, over numbers that are plain floats or else `Wide`. The wide
-ones are used only where the plain ones may have lost a state to underflow.
+Beliefs are computed in plain floats, and again in `Wide` numbers where the plain ones may have lost
+a state to underflow. Viterbi's algorithm adds logarithms, which cannot.
 """
 
 import functools
@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from omle_jax.base.arrays import at_step, contract, is_traced
+from omle_jax.base.arrays import at_step, contract, is_traced, summed
+from omle_jax.base.compilation import quick_jit
 from omle_jax.inference.encoding import Coded, encode
 from omle_jax.inference.tables import Tables, by_code, tables_of
 from omle_jax.inference.xla.exact import first_factors, step_factors
@@ -21,7 +22,7 @@ from omle_jax.inference.xla.guards import everywhere, in_bounds, rescaling, tiny
 from omle_jax.inference.xla.wide import Wide
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.model.symbols import emitting, opening_emission, step_emission
+from omle_jax.model.symbols import emitting, opening_emission, stacked, step_emission
 
 _MOST_ENTRIES = 2**24  # of the operators that are in memory at once
 
@@ -50,7 +51,7 @@ def viterbi(model: POMDP, data: Episodes) -> Int[Array, "N L+1"]:
 
     It is -1 past an episode's end, and throughout an episode that the model rules out.
     """
-    return _each(_likeliest, model, data)
+    return _likeliest(*_encoded(model, data))
 
 
 def predict(model: POMDP, data: Episodes) -> Float[Array, "N L+1 O"]:
@@ -63,20 +64,31 @@ def predict(model: POMDP, data: Episodes) -> Float[Array, "N L+1 O"]:
 
 
 class _Chain(eqx.Module):
-    """One episode under one model: P(o₀, s₀), each step's operator, and the filter's beliefs."""
+    """One episode under one model: each step's operator, and the filter's beliefs."""
 
     model: POMDP
     episode: Coded
-    start: Numbers
     operators: Numbers
     beliefs: Numbers
     inside: Bool[Array, " L+1"]
 
 
-def _each(function: Callable[[_Chain], Array], model: POMDP, data: Episodes) -> Array:
+def _encoded(model: POMDP, data: Episodes) -> tuple[POMDP, Coded]:
     check_model(model)
     model = emitting(model)
-    coded = encode(data, model)
+    return model, encode(data, model)
+
+
+def _by_episode(function: Callable, tables: Tables, coded: Coded) -> Any:
+    """`function(episode, steps)` of each episode, where `steps` counts the padded actions."""
+    episodes = in_bounds(coded, tables)
+    steps = jnp.arange(episodes.actions.shape[1])
+    size = _MOST_ENTRIES // (len(tables.initial) ** 2 * len(steps) * len(tables.channels))
+    return jax.lax.map(lambda one: function(one, steps), episodes, batch_size=max(size, 1))
+
+
+def _each(function: Callable[[_Chain], Array], model: POMDP, data: Episodes) -> Array:
+    model, coded = _encoded(model, data)
     result, sound = _mapped(function, False, model, coded)
 
     def exact() -> Array:
@@ -88,23 +100,21 @@ def _each(function: Callable[[_Chain], Array], model: POMDP, data: Episodes) -> 
     return result if sound else exact()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@quick_jit
 def _mapped(function: Callable, wide: bool, model: POMDP, coded: Coded) -> tuple[Array, Array]:
     """Every episode's result, and whether underflow cannot have changed any."""
     tables, length = by_code(tables_of(model)), coded.actions.shape[1]
-    episodes = in_bounds(coded, tables)
-    steps = jnp.arange(episodes.actions.shape[1] + 1)
 
-    def one(episode: Coded) -> tuple[Array, Array]:
-        later = jax.vmap(step_factors, (None, None, 0))(tables, episode, steps[:-1])
+    def one(episode: Coded, steps: Array) -> tuple[Array, Array]:
+        later = jax.vmap(step_factors, (None, None, 0))(tables, episode, steps)
         start, operators = _product(first_factors(tables, episode), wide), _product(later, wide, 1)
         beliefs, totals = _filter(start, operators)
-        chain = _Chain(model, episode, start, operators, beliefs, steps <= episode.steps)
+        inside = jnp.arange(len(steps) + 1) <= episode.steps
+        chain = _Chain(model, episode, operators, beliefs, inside)
         result = function(chain)[: length + (function is not _smoothed_pairs)]
         return result, jnp.array(True) if wide else _sound(tables, beliefs, totals)
 
-    size = _MOST_ENTRIES // (model.states**2 * len(steps) * len(tables.channels))
-    results, sound = jax.lax.map(one, episodes, batch_size=max(size, 1))
+    results, sound = _by_episode(one, tables, coded)
     return results, sound.all()
 
 
@@ -169,26 +179,12 @@ def _smoothed_pairs(chain: _Chain) -> Array:
     return _pairs(chain) * chain.inside[1:, None, None]
 
 
-def _likeliest(chain: _Chain) -> Array:
-    def log(numbers: Numbers) -> Array:
-        return numbers.log() if isinstance(numbers, Wide) else jnp.log(numbers)
-
-    def forward(scores: Array, operator: Numbers) -> tuple[Array, Array]:
-        # Scores are kept near 0, or float32 would lose their differences in a long episode.
-        paths = (scores - jnp.nan_to_num(scores.max(), neginf=0))[:, None] + log(operator)
-        return paths.max(0), paths.argmax(0)
-
-    scores, origins = jax.lax.scan(forward, log(chain.start), chain.operators)
-    first, rest = jax.lax.scan(
-        lambda s, origin: (origin[s], s), scores.argmax(), origins, reverse=True
-    )
-    path = jnp.concatenate([first[None], rest])
-    return jnp.where(chain.inside & jnp.isfinite(scores.max()), path, -1)
-
-
 def _predicted(chain: _Chain) -> Array:
     model, actions = chain.model, chain.episode.actions
-    transition, emission = tables_of(model).transition, step_emission(model).sum((-2, -1))
+    transition, emission = (
+        stacked(model.transition, 3),
+        summed(summed(step_emission(model), -1), -1),
+    )
 
     def ahead(step: Array, belief: Array, action: Array) -> Array:
         emitted = at_step(at_step(emission, step), action)
@@ -198,3 +194,27 @@ def _predicted(chain: _Chain) -> Array:
     opening = opening_emission(model)
     first = 0 * later[0] if opening is None else contract("s,so->o", model.initial, opening)
     return jnp.concatenate([first[None], later]) * chain.inside[:, None]
+
+
+@quick_jit
+def _likeliest(model: POMDP, coded: Coded) -> Array:
+    logs = jax.tree.map(lambda table: Wide.of(table).log(), by_code(tables_of(model)))
+    stay = jnp.log(jnp.eye(model.states, dtype=logs.initial.dtype))
+
+    def forward(scores: Array, operator: Array) -> tuple[Array, Array]:
+        # Scores are kept near 0, or float32 would lose their differences in a long episode.
+        paths = (scores - jnp.nan_to_num(scores.max(), neginf=0))[:, None] + operator
+        return paths.max(0), paths.argmax(0)
+
+    def one(episode: Coded, steps: Array) -> Array:
+        later = jax.vmap(step_factors, (None, None, 0, None))(logs, episode, steps, stay)
+        scores, origins = jax.lax.scan(
+            forward, first_factors(logs, episode).sum(0), summed(later, 1)
+        )
+        first, rest = jax.lax.scan(
+            lambda s, origin: (origin[s], s), scores.argmax(), origins, reverse=True
+        )
+        inside = jnp.arange(len(steps) + 1) <= episode.steps
+        return jnp.where(inside & jnp.isfinite(scores.max()), jnp.append(first, rest), -1)
+
+    return _by_episode(one, logs, coded)[:, : coded.actions.shape[1] + 1]

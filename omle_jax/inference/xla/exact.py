@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import replaced
+from omle_jax.base.arrays import replaced, summed
 from omle_jax.inference.encoding import Coded
 from omle_jax.inference.tables import Tables
 from omle_jax.inference.xla.wide import Wide
@@ -18,15 +18,16 @@ def first_factors(tables: Tables, episode: Coded) -> Float[Array, "1+C S"]:
     return jnp.concatenate([tables.initial[None], tables.first.T[episode.first]])
 
 
-def step_factors(tables: Tables, episode: Coded, step: Array) -> Float[Array, "1+C S S"]:
-    """What P(symbol, s' | s, action) is the product of. Past the end it is the identity."""
+def step_factors(
+    tables: Tables, episode: Coded, step: Array, stay: Array | None = None
+) -> Float[Array, "1+C S S"]:
+    """What P(symbol, s' | s, action) is the product of. Past the end the move is `stay`, which is
+    the identity unless given."""
     moves, emissions = _places(tables, episode, step)
-    states = len(tables.initial)
-    move = jnp.where(
-        step < episode.steps, tables.transition[moves], jnp.eye(states, dtype=tables.initial.dtype)
-    )
+    stay = jnp.eye(len(tables.initial), dtype=tables.initial.dtype) if stay is None else stay
+    move = jnp.where(step < episode.steps, tables.transition[moves], stay)
     emitted = jnp.moveaxis(tables.emission, -1, 2)[emissions]
-    return jnp.concatenate([move[None], jnp.broadcast_to(emitted, (len(emitted), states, states))])
+    return jnp.concatenate([move[None], jnp.broadcast_to(emitted, (len(emitted), *move.shape))])
 
 
 def run(tables: Tables, episodes: Coded, weights: Float[Array, " B"]) -> tuple[Array, Tables]:
@@ -45,7 +46,7 @@ def run(tables: Tables, episodes: Coded, weights: Float[Array, " B"]) -> tuple[A
         slopes = (belief[:, None, :, None] * _others(own) * message[:, None, None]).value()
         slopes *= jnp.where(step < episodes.steps, weights, 0)[:, None, None, None]
         moves, emissions = jax.vmap(_places, (None, 0, None))(tables, episodes, step)
-        emitted = slopes[:, 1:] if tables.by_move else slopes[:, 1:].sum(2, keepdims=True)
+        emitted = slopes[:, 1:] if tables.by_move else summed(slopes[:, 1:], 2)[:, :, None]
         by_move = by_move.at[moves].add(slopes[:, 0])
         by_symbol = by_symbol.at[emissions].add(emitted)
         return ((own.prod(1) * message[:, None]).sum(2), by_move, by_symbol), None

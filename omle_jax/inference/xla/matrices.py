@@ -38,10 +38,11 @@ def forward(
     index = ((step * actions + taken * (actions > 1)) * codes)[..., None]
     index += jnp.swapaxes(block.symbols, 0, 1)
     index = jnp.concatenate([block.first[None] + steps * actions * codes, index])
-    packing = None
+    index, packing = jnp.swapaxes(index, 1, 2), None
     if tables.transition.shape[2] > 1:
         packing = pack(jnp.pad(taken, ((0, 1), (0, 0))), tables.transition.shape[2])
-        index = packing.to_slots(index, parameters[2].shape[1] - 1)
+        empty = parameters[2].shape[1] - 1
+        index = jax.vmap(functools.partial(packing.to_slots, empty=empty), 1, 1)(index)
 
     def each_model(function: Callable, *arguments: Any) -> Any:
         function = functools.partial(function, index, packing, block.steps)
@@ -58,7 +59,7 @@ def forward(
 
 
 def _forward(
-    index: Int[Array, "L P C"],
+    index: Int[Array, "L C P"],
     packing: Packing | None,
     steps: Int[Array, " B"],
     initial: Array,
@@ -68,13 +69,13 @@ def _forward(
     def step(predicted: Array, inputs: tuple) -> tuple[Array, tuple]:
         now, index, (source, action) = inputs
         predicted = predicted if source is None else rows(predicted, source)
-        mass = predicted * _product(rows(emission, index))
+        mass = predicted * _product([rows(emission, own) for own in index])
         scale, log = rescaling(mass.sum(1))
         ahead = _times(mass * scale[:, None], at_step(transition, now), action)
         return ahead, (predicted, scale, log)
 
     times = jnp.arange(len(index))
-    start = jnp.broadcast_to(initial, (index.shape[1], len(initial)))
+    start = jnp.broadcast_to(initial, (index.shape[2], len(initial)))
     tiling = (packing.links(-1), packing.action) if packing else (None, None)
     predictions, scales, logs = jax.lax.scan(step, start, (times, index, tiling))[1]
     logs = packing.to_episodes(logs) if packing else logs
@@ -82,7 +83,7 @@ def _forward(
 
 
 def _backward(
-    index: Int[Array, "L P C"],
+    index: Int[Array, "L C P"],
     packing: Packing | None,
     steps: Int[Array, " B"],
     transition: Array,
@@ -97,7 +98,7 @@ def _backward(
         message, by_move, by_symbol = carry
         now, index, (target, action), predicted, (scale, weight, both, added) = inputs
         message = message if target is None else rows(message, target)
-        emitted, by_channel = jax.vjp(_product, rows(emission, index))
+        emitted, by_channel = jax.vjp(_product, [rows(emission, own) for own in index])
         belief = predicted * emitted * both[:, None]
         # After the last observation the message is 0, so the step past the tables adds nothing.
         table = jnp.minimum(now, len(transition) - 1)
@@ -111,7 +112,8 @@ def _backward(
         ahead = (_times(message, at_step(transposed, table), action) + added[:, None]) * scale[
             :, None
         ]
-        by_symbol = add_rows(by_symbol, index, by_channel(ahead * predicted * weight[:, None])[0])
+        (slopes,) = by_channel(ahead * predicted * weight[:, None])
+        by_symbol = add_rows(by_symbol, index.ravel(), jnp.concatenate(slopes))
         # A product of channels may have underflowed, and the message must not overlook its path.
         return (ahead * (emitted + 4 * tiny(scale)), by_move, by_symbol), None
 
@@ -127,8 +129,8 @@ def _backward(
     return ((message * weights[0, :, None]).sum(0), by_move, by_symbol), message
 
 
-def _product(emitted: Float[Array, "P C S"]) -> Float[Array, "P S"]:
-    return functools.reduce(jnp.multiply, jnp.unstack(emitted, axis=1))
+def _product(emitted: list[Array]) -> Float[Array, "P S"]:
+    return functools.reduce(jnp.multiply, emitted)
 
 
 def _tiled(

@@ -24,9 +24,7 @@ class Packing(NamedTuple):
     action: Int[Array, "L tiles"]
 
     def to_slots(self, values: Array, empty: int = 0) -> Array:
-        """From `[L, B, ...]` to `[L, P, ...]`."""
-        if values.ndim > 2:
-            return jax.vmap(lambda part: self.to_slots(part, empty), -1, -1)(values)
+        """From `[L, B]` to `[L, P]`."""
         return _picked(jnp.pad(values, ((0, 0), (0, 1)), constant_values=empty), self.episode)
 
     def to_episodes(self, values: Array) -> Array:
