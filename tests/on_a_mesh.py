@@ -32,9 +32,18 @@ def fitted(data, mesh):
     ]
 
 
-run = om.learn(
-    lock, om.OMLE(states=2, stationary=False, growth=0.5), episodes=30, key=key, mesh=mesh
-)
+def trained():
+    """Four runs with their keys sharded, and one with its likelihood spread over the mesh."""
+    seeds = jax.make_mesh((4,), ("seeds",))
+    keys = jax.device_put(jax.random.split(key, 4), jax.NamedSharding(seeds, jax.P("seeds")))
+    values = jax.vmap(lambda key: om.train(lock, learner, episodes=30, key=key))(keys).value
+    one = om.train(lock, om.learners.Greedy(**settings), episodes=61, key=key, mesh=mesh).value
+    return {"trained": [*values.tolist(), float(one)], "devices": len(values.addressable_shards)}
+
+
+settings = {"states": 2, "stationary": False, "growth": 0.5}
+learner = om.OMLE(**settings)
+run = om.learn(lock, learner, episodes=30, key=key, mesh=mesh)
 pooled = run.history[-1]["log_likelihood"]
 print(
     json.dumps(
@@ -43,6 +52,7 @@ print(
             "alone": fitted(data, None),
             "value": run.value,
             "pooled": pooled,
+            **({} if together else trained()),
         }
     )
 )

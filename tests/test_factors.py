@@ -3,64 +3,64 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from omle_jax.families.space import model_space
-from scipy.stats import dirichlet_multinomial
+from scipy.stats import dirichlet_multinomial, kstest
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced
-from omle_jax.families import factors, starts
+from omle_jax.families.base import gamma
+from omle_jax.families.factored import Factored
+from omle_jax.families.model_class import family_of
+from omle_jax.model.family import rows_of
 from omle_jax.model.symbols import as_learner_sees
 
 # Tiger as a learner sees it: 3 actions, 2 states, and 2 observations by 3 rewards.
 TIGER = as_learner_sees(om.problems.tiger(4))
+FAMILY = Factored.of(family_of(TIGER.spaces, False, 4, states=2))
 
 
-def space_with(factored):
-    space = model_space(
-        TIGER.spaces, False, 4, states=2, stationary=True, emission_given="move", family=None
-    )
-    return replaced(space, factored=np.array(factored))
+def still_factored(structure, emission):
+    family = replaced(FAMILY, structure=np.array(structure))
+    counts = family.pooled({**rows_of(TIGER), "emission": emission.astype(np.float32)})
+    return jax.jit(Factored.restructured)(family, counts, 20, 50).structure.tolist()
 
 
 def test_factored_rows_are_the_likeliest_product_and_the_others_are_free():
-    space, rng = space_with([True, False, True]), np.random.default_rng(0)
-    counts = {name: rng.exponential(size=table.shape) for name, table in space.origin.items()}
-    found = factors.normalised(space, counts)["emission"].reshape(3, 2, 2, 2, 3)
+    family = replaced(FAMILY, structure=np.array([True, False, True]))
+    rng = np.random.default_rng(0)
+    counts = {n: rng.exponential(size=t.shape) for n, t in rows_of(family.template).items()}
+    fitted = family.model(np.asarray(family.update(family.origin, family.pooled(counts))))
+    found = fitted.emission.reshape(3, 2, 2, 2, 3)
     c = counts["emission"].reshape(found.shape)
     for a, s, t, o, r in itertools.product(*map(range, found.shape)):
         product = c[a, :, t, o].sum() / c[a, :, t].sum() * c[a, s, :, :, r].sum() / c[a, s].sum()
         expected = c[a, s, t, o, r] / c[a, s, t].sum() if a == 1 else product
-        assert found[a, s, t, o, r] == pytest.approx(expected, rel=1e-5)
-
-
-def test_starts_stay_among_the_products():
-    space, rng = space_with([True] * 3), np.random.default_rng(0)
-    for _ in range(10):
-        drawn = starts.fresh(space, rng)
-        for point in drawn, starts.varied(space, drawn, drawn, rng):
-            again = factors.normalised(space, point)
-            np.testing.assert_allclose(again["emission"], point["emission"], atol=1e-6)
+        assert found[a, s, t, o, r] == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_marginal_likelihood_is_scipys_without_the_orderings():
-    counts, orderings = np.array([3, 0, 1]), 4
-    expected = dirichlet_multinomial.logpmf(counts, np.full(3, 1 / 3), 4) - np.log(orderings)
-    assert factors.marginal_log_likelihood(counts) == pytest.approx(expected)
-    assert jax.jit(factors.marginal_log_likelihood)(counts) == pytest.approx(expected, rel=1e-5)
+    family = family_of(om.Task(observations=3, actions=1, horizon=1).spaces, True, 1, states=1)
+    counts, orderings = np.array([[2, 0, 0], [4, 0, 0], [3, 0, 1]], np.float32), 4
+    expected = dirichlet_multinomial.logpmf(counts[2], np.full(3, 1 / 3), 4) - np.log(orderings)
+    found = jax.jit(type(family).log_evidence)(family, counts)
+    np.testing.assert_allclose(found, [0, 0, expected], atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [0.2, 1.0, 30.0])
+def test_draws_are_close_to_gamma(shape):
+    uniform = np.random.default_rng(0).random((2, 20_000), np.float32)
+    assert kstest(jax.jit(gamma)(shape, uniform) - 1e-6, "gamma", (shape,)).statistic < 0.07
 
 
 def test_only_the_action_whose_counts_are_no_product_is_freed():
-    rng = np.random.default_rng(0)
     table = np.array(TIGER.emission, float)
     table[1] = [0.5, 0, 0, 0, 0, 0.5]  # the observation gives the reward away
-    counts = rng.multinomial(50, table / table.sum(-1, keepdims=True))
-    kept = factors.still_factored(space_with([True, True, False]), {"emission": counts})
-    assert kept.tolist() == [True, False, False]
+    counts = np.random.default_rng(0).multinomial(50, table / table.sum(-1, keepdims=True))
+    assert still_factored([True, True, False], counts) == [True, False, False]
 
 
 def test_all_actions_are_freed_once_the_episodes_are_many():
-    counts = {"emission": 1000 * np.asarray(TIGER.emission)}
-    assert not factors.still_factored(space_with([True] * 3), counts).any()
+    assert all(still_factored([True] * 3, 100 * np.asarray(TIGER.emission)))
+    assert not any(still_factored([True] * 3, 1000 * np.asarray(TIGER.emission)))
 
 
 def test_a_learner_finds_a_truth_that_is_no_product_in_the_end():

@@ -53,6 +53,44 @@ def test_the_papers_options():
     assert scheduled.history["beta"][1:].tolist() == [0.5, 1]
 
 
+def test_optimism_is_what_opens_a_lock_soon():
+    def regret(beta):
+        locks = [om.problems.revealing_lock(5, key=jax.random.key(seed)) for seed in range(5)]
+        runs = [om.learn(lock, om.OMLE(**CLASS, beta=beta), episodes=150, key=KEY) for lock in locks]
+        return np.mean([run.history[-1]["regret"] for run in runs])
+
+    assert regret(8) < 90 < regret(0)
+
+
+def test_a_mixture_weights_each_policy_by_its_episodes():
+    run = om.learn(LOCK, om.OMLE(**CLASS, mixture=True), episodes=80, key=KEY)
+    counts, values = np.diff(run.history["episodes"]), run.history["value"][1:]
+    assert run.value == pytest.approx(np.average(values, weights=counts), abs=1e-5)
+    assert run.value != pytest.approx(values.mean(), abs=0.05)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-5, 0), (1e6, 0), (1, 64), (1, -64)])
+def test_the_rewards_units_change_no_action(run, scale, shift):
+    reward = scale * np.asarray(LOCK.reward) + shift
+    other = om.learn(LOCK, om.OMLE(**CLASS), episodes=80, reward=reward, key=KEY)
+    np.testing.assert_array_equal(other.data.actions, run.data.actions)
+    found = (other.history["optimistic_value"] - 4 * shift) / scale
+    np.testing.assert_allclose(found, run.history["optimistic_value"], atol=1e-3)
+    assert om.evaluate(LOCK, other.policy) == pytest.approx(1)
+
+
+def test_too_few_states_are_named_in_the_status(run):
+    sticky = om.POMDP([0.5, 0.5], [0.9 * np.eye(2) + 0.05], np.eye(2), [0, 1], horizon=8)
+    short = om.learn(sticky, om.learners.Greedy(states=1), episodes=100, key=KEY)
+    assert "more states" in short.status and run.status is None
+
+
+def test_rewards_need_not_be_declared():
+    env = om.problems.to_gymnasium(om.problems.blind_lock(1, actions=3, key=KEY))
+    run = om.learn(env, om.OMLE(states=1), episodes=20, key=KEY)
+    assert run.model.spaces.rewards == (0, 1) and run.data.rewards[-5:].all()
+
+
 def test_rounds_do_not_compile_again(run):
     compiled = []
 
@@ -61,8 +99,10 @@ def test_rounds_do_not_compile_again(run):
 
     jax.monitoring.register_event_duration_secs_listener(note)
     om.learn(LOCK, om.OMLE(**CLASS), episodes=600, key=jax.random.key(1))
+    for_rounds = sum(compiled)
+    jax.jit(lambda x: x + 1)(0)
     jax.monitoring.unregister_event_duration_listener(note)
-    assert sum(compiled) == 0
+    assert (for_rounds, sum(compiled)) == (0, 1)
 
 
 def test_multi_step_omle_learns_more_states_than_observations():

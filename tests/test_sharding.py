@@ -1,24 +1,16 @@
 import json
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from omle_jax.families.space import around, constrained, valued
-from omle_jax.search.evidence import growing_batch
 from oracles import random_model
 
 import omle_jax as om
-from omle_jax.families import starts
-from omle_jax.model.dynamics import dynamics
-from omle_jax.planning.point_based import blank_sketch, replan
-from omle_jax.search.ascent import Manner, ascend
-from omle_jax.search.em import expectation_maximisation
-from omle_jax.search.goals import BestPolicy
 
 
 def results(*argument_lists):
@@ -39,7 +31,8 @@ def results(*argument_lists):
 
 
 def test_four_devices_match_one():
-    results([])
+    (report,) = results([])
+    assert report["devices"] == 4 and report["trained"] == pytest.approx([1] * 5)
 
 
 def test_two_processes_with_a_share_each_match_one():
@@ -51,38 +44,19 @@ def test_two_processes_with_a_share_each_match_one():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("states", [3, 20])
-def test_inner_loops_lower_for_accelerators(platform, states, monkeypatch):
+def test_train_lowers_for_accelerators_and_never_calls_the_host(platform, states, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu" if platform == "cuda" else "tpu")
-    jax.clear_caches()
     model = random_model(0, states, 2, states, reward=np.arange(states))
-    data = om.simulate(model, None, episodes=50, horizon=4, key=jax.random.key(0))
-    space = constrained(valued(around(model, data.spaces), 4, None, None), 0.1, 1)
-    batch, stack = growing_batch(space, data, None), starts.stack([space.origin] * 2)
-    process = dynamics(space.seen(space.origin))
-    one, steps = np.ones((), np.float32), np.asarray(3)
-    manner = Manner(np.zeros((2, 2), np.float32), np.ones(2, np.float32), steps)
-    calls = [
-        (jax.value_and_grad(lambda model: om.log_likelihood(model, data).sum()), model),
-        (lambda stack: expectation_maximisation(space, stack, batch, steps), stack),
-        (
-            lambda process: replan(process, blank_sketch(process, 8), jax.numpy.zeros((4, 3, 8))),
-            process,
-        ),
-        (
-            lambda stack: ascend(
-                space, stack, batch, BestPolicy(8), one, one, manner, np.asarray(0)
-            ),
-            stack,
-        ),
-    ]
-    for function, argument in calls:
-        leaves, shape = jax.tree.flatten(argument)
+    learner = om.OMLE(states=states, alpha=0.1)
 
-        def flat(*leaves, function=function, shape=shape):
-            return jax.tree.leaves(eqx.filter(function(shape.unflatten(leaves)), eqx.is_array))
+    def program(seed):
+        out = om.train(model, learner, episodes=20, horizon=4, key=jax.random.key(seed))
+        score = jax.grad(lambda model: om.log_likelihood(model, out.data).sum())(out.model)
+        return out.returns, out.value, score.transition
 
-        text = jax.export.export(jax.jit(flat), platforms=[platform])(*leaves).mlir_module()
-        products = [line for line in text.splitlines() if "dot_general" in line and "xf32>" in line]
-        assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
-        assert "callback" not in text
-    jax.clear_caches()
+    text = jax.export.export(jax.jit(program), platforms=[platform])(0).mlir_module()
+    products = [line for line in text.splitlines() if "dot_general" in line and "xf32>" in line]
+    assert products and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    called = set(re.findall(r"custom_call @([\w.]+)", text))
+    assert not [name for name in called if re.search("callback|omle|lapack", name)]
+    assert not re.search("infeed|outfeed|stablehlo.(send|recv)", text)

@@ -28,8 +28,7 @@ def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        outermost = not (under_jit() or is_traced(arguments, keywords))
-        chosen = quick if outermost and jax.default_backend() == "cpu" else plain
+        chosen = quick if not under_jit() and jax.default_backend() == "cpu" else plain
         return chosen(*arguments, **keywords)
 
     return call
