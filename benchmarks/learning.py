@@ -24,7 +24,7 @@ from omle_jax.learners.moments import squared_residuals
 from omle_jax.learners.run import History
 from omle_jax.model.symbols import as_learner_sees
 
-FIRST_SEED = 1000  # the defaults were tuned on seeds below 100
+FIRST_SEED = 1000  # the defaults were tuned on seeds below 200
 
 
 class Watched:
@@ -40,36 +40,53 @@ class Watched:
         return dataclasses.replace(proposal, metrics={**proposal.metrics, "truth": residual}), state
 
 
+def trained(model, learner, episodes, key):
+    """The episodes, the last policy's value, and columns with an entry for each episode."""
+    out = jax.device_get(om.train(model, learner, episodes=episodes, key=key))
+    return out.data, float(out.value), out.metrics
+
+
+def learned(model, learner, episodes, key):
+    """The same, for a learner that `train` does not serve."""
+    run = om.learn(model, learner, episodes=episodes, key=key, progress=False)
+    sizes = np.diff(run.history["episodes"], prepend=0)
+    return run.data, run.value, {n: run.history[n].repeat(sizes) for n in run.history.columns}
+
+
 def measure(case, learner, seed):
     problem_key, key = jax.random.split(jax.random.key(seed))
     model = case.build(problem_key)
     player = case.learner(learner, model)
     player = Watched(player, model) if learner == "oom-ucb" else player
-    began = time.perf_counter()
-    run = om.learn(model, player, episodes=case.episodes, key=key, progress=False)
-    seconds = time.perf_counter() - began
-    history, optimum = run.history, run.history[-1]["optimal_value"]
-    kept = np.unique(np.linspace(0, len(history) - 1, 30).astype(int))
+    began = time.process_time()
+    play = trained if learner in suite.TRAINED else learned
+    data, value, columns = play(model, player, case.episodes, key)
+    seconds = time.process_time() - began
+    best = om.plan(as_learner_sees(model), beliefs=256, seconds=None, progress=False)
+    regret = np.cumsum(np.maximum(best.value - columns["value"], 0), dtype=float)
+    slack = 0 if best.converged else case.episodes * (best.upper_bound - best.value)
+    kept = np.unique(np.linspace(0, case.episodes - 1, 20).astype(int))
+    firsts = np.flatnonzero(np.diff(columns["round"])) + 1  # of the rounds after the first
     record = {
-        "episodes": history["episodes"][kept].tolist(),
-        "regret": history["regret"][kept].round(2).tolist(),
-        "regret_high": round(history[-1]["regret_high"], 2),
-        "optimum": optimum,
-        "value": run.value,
-        "uniform": float(om.evaluate(model, om.Policy.uniform(model.spaces, model.horizon))),
-        "rounds": len(history),
+        "episodes": (kept + 1).tolist(),
+        "regret": regret[kept].round(1).tolist(),
+        "regret_high": round(regret[-1] + slack, 1),
+        "optimum": round(best.value, 5),
+        "value": round(value, 5),
+        "uniform": round(
+            float(om.evaluate(model, om.Policy.uniform(model.spaces, model.horizon))), 5
+        ),
         "seconds": round(seconds, 2),
-        "machine": records.machine(),
     }
-    if "optimistic_value" in history.columns:
-        values = history["optimistic_value"]
-        record["optimism"] = float(np.mean(values[~np.isnan(values)] >= optimum - case.slack))
+    if "optimistic_value" in columns:
+        values = columns["optimistic_value"][firsts]
+        record["optimism"] = float(np.mean(values[~np.isnan(values)] >= best.value - case.slack))
     if learner == "omle":
-        truth = np.cumsum(np.asarray(om.log_likelihood(as_learner_sees(model), run.data), float))
-        gaps = history["log_likelihood"][1:] - truth[history["episodes"][:-1] - 1]
-        record["truth_in_set"] = float(np.mean(gaps <= history["beta"][1:]))
+        truth = np.cumsum(np.asarray(om.log_likelihood(as_learner_sees(model), data), float))
+        gaps = columns["log_likelihood"][firsts] - truth[firsts - 1]
+        record["truth_in_set"] = float(np.mean(gaps <= columns["beta"][firsts]))
     if learner == "oom-ucb":
-        record["truth_in_set"] = float((history["truth"] <= 1).all())
+        record["truth_in_set"] = float((columns["truth"] <= 1).all())
     return record
 
 
@@ -101,7 +118,7 @@ def summary(results):
                 f"{np.median(column('seconds')):.1f}",
             ]
         )
-    header = "Problem|Learner|Seeds|Regret|Shortfall|Solved|Optimism|Truth in set|Seconds"
+    header = "Problem|Learner|Seeds|Regret|Shortfall|Solved|Optimism|Truth in set|CPU seconds"
     return records.table(header.split("|"), rows)
 
 

@@ -7,13 +7,8 @@ import omle_jax as om
 from omle_jax.cli.choices import model_class
 from omle_jax.cli.registry import make_learner
 
-LIKELIHOOD_LEARNERS = [
-    "omle",
-    "greedy",
-    "epsilon-greedy",
-    "posterior-sampling",
-    "uniform-then-commit",
-]
+TRAINED = ["omle", "greedy", "epsilon-greedy", "posterior-sampling"]
+LIKELIHOOD_LEARNERS = [*TRAINED, "uniform-then-commit"]
 PUBLIC = ["paint.95", "shuttle.95", "cheese.95", "tmaze5", "network"]
 
 

@@ -56,7 +56,9 @@ def test_the_papers_options():
 def test_optimism_is_what_opens_a_lock_soon():
     def regret(beta):
         locks = [om.problems.revealing_lock(5, key=jax.random.key(seed)) for seed in range(5)]
-        runs = [om.learn(lock, om.OMLE(**CLASS, beta=beta), episodes=150, key=KEY) for lock in locks]
+        runs = [
+            om.learn(lock, om.OMLE(**CLASS, beta=beta), episodes=150, key=KEY) for lock in locks
+        ]
         return np.mean([run.history[-1]["regret"] for run in runs])
 
     assert regret(8) < 90 < regret(0)
