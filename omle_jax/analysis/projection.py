@@ -77,7 +77,7 @@ def nearest_revealing(model: POMDP, free: Rows, alpha: float, window: int) -> PO
     """Climb σ by small steps, then mix toward a revealing model as far as is still needed."""
     if revealing(model, window) >= alpha:
         return model
-    target = anchor(model, free, window)
+    target = None if model.spaces.channels else anchor(model, free, window)
     rng = np.random.default_rng(0)
     noise = {name: rng.exponential(size=table.shape) ** 3 for name, table in rows_of(model).items()}
     # Equal rows are a saddle point of σ, so first push them slightly apart.

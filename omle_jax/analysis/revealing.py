@@ -6,6 +6,7 @@ import numpy as np
 
 from omle_jax.base.arrays import contract, is_traced, namespace
 from omle_jax.base.checks import check_count, check_memory, check_number
+from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import as_reward_values
 from omle_jax.model.symbols import emitting, stacked, step_emission
@@ -33,7 +34,7 @@ def revealing(model: POMDP, window: int = 1) -> Any:
 
 def grams(model: POMDP, window: int) -> Any:
     """The S×S Gram matrix of each step's emission matrix, which is itself never built."""
-    model, same_reward = _with_rewards_seen(model)
+    model, same_reward = _with_rewards_seen(joint(model))
     xp = namespace(model)
     kind = model.initial.dtype if is_traced(model) else np.float64
     by_state = model.emission_given == "state" and same_reward is None
@@ -43,16 +44,17 @@ def grams(model: POMDP, window: int) -> Any:
     emission = stacked(model.emission, 2) if by_state else step_emission(model)
     given = emission.shape[: 2 if by_state else 4]
     emission = emission.reshape(*given, -1, 1 + model.spaces.ends).astype(kind)
-    going, ended = emission[..., 0], emission[..., 1:].sum(-1)
+    going, ended = emission[..., 0], emission[..., -1] * model.spaces.ends
     count = 1 if model.stationary else (model.horizon or 0) + by_state - window + 1
 
     def at(table: Any, offset: int) -> Any:
         return table if len(table) == 1 else table[offset : offset + count]
 
     def overlap(table: Any) -> Any:
+        given, table = table.shape[:-1], table.reshape(-1, *table.shape[-2:])
         if model.states <= _FEW_STATES:
-            return (table[..., :, None, :] * table[..., None, :, :]).sum(-1)
-        return contract("...sy,...ty->...st", table, table)
+            return (table[:, :, None] * table[:, None]).sum(-1).reshape(*given, -1)
+        return contract("xsy,xty->xst", table, table).reshape(*given, -1)
 
     def carried(moves: Any, inner: Any) -> Any:
         return contract("...su,...tu->...st", contract("...sv,...vu->...su", moves, inner), moves)
@@ -62,7 +64,7 @@ def grams(model: POMDP, window: int) -> Any:
         moves, goes, ends = at(transition, offset), at(going, offset), at(ended, offset)
         if by_state:
             ahead = gram if offset == window - 1 else carried(moves, gram[:, None]).sum(1)
-            gram = overlap(goes) * ahead + overlap(ends)
+            gram = overlap(goes) * ahead + (overlap(ends) if model.spaces.ends else 0)
         elif goes.shape[2] == 1:
             by_action = carried(
                 moves, overlap(goes[:, :, 0]) * gram[:, None] + overlap(ends[:, :, 0])
@@ -71,9 +73,14 @@ def grams(model: POMDP, window: int) -> Any:
                 1
             )
         else:
-            joint = moves[:, :, None] * xp.moveaxis(goes, 4, 2)
-            stops = overlap((moves[..., None] * ends).sum(3))
-            gram = (carried(joint, gram[:, None, None]).sum(2) + stops).sum(1)
+            # Few axes, for the reason that `base/compilation.py` gives.
+            shape = max(len(moves), len(goes)), -1, model.states, model.states
+            moves = moves.reshape(len(moves), -1, model.states, 1)
+            goes, ends = (moves * t.reshape(len(t), -1, *t.shape[3:]) for t in (goes, ends))
+            by_symbol = xp.moveaxis(goes.reshape(*shape, goes.shape[-1]), 4, 2).reshape(shape)
+            gram = carried(by_symbol, gram[:, None]).sum(1)
+            if model.spaces.ends:
+                gram += overlap(ends.sum(2).reshape(*shape[:3], ends.shape[-1])).sum(1)
     return gram
 
 

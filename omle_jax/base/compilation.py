@@ -1,11 +1,18 @@
-"""`jit` for programs of hundreds of small loops, which take longer to compile than to run."""
+"""`jit` and `vmap` for programs of hundreds of small loops.
+
+They take longer to compile than to run. And on a CPU, jaxlib 0.10.2 and 0.11.0 crash on large sums
+over arrays of seven or more axes. So a round keeps its own sums to four axes and the population's,
+and the `vmap`s around a run are merged into one.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from omle_jax.base.arrays import is_traced
@@ -32,3 +39,54 @@ def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
         return chosen(*arguments, **keywords)
 
     return call
+
+
+def with_one_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with any nest of `vmap`s around it run as one. It has no derivative."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        traced = [is_traced(leaf) for leaf in leaves]
+        static: list[Any] = []
+
+        def on_arrays(*arrays: Any) -> Any:
+            given = iter(arrays)
+            whole = [next(given) if t else leaf for leaf, t in zip(leaves, traced, strict=True)]
+            result, rest = eqx.partition(function(*structure.unflatten(whole)), eqx.is_array)
+            static.append(rest)
+            return result
+
+        if not any(traced):
+            return function(*arguments)
+        arrays = _merging(on_arrays, None)(*itertools.compress(leaves, traced))
+        return eqx.combine(arrays, static[0])
+
+    return call
+
+
+def _merging(function: Callable[..., Any], mapped: list[bool] | None) -> Callable[..., Any]:
+    """`function`, mapped over the first axis of the `mapped` arguments if there are any."""
+    axes = mapped and tuple(0 if flag else None for flag in mapped)
+    whole = jax.custom_batching.custom_vmap(jax.vmap(function, axes) if axes else function)
+
+    @whole.def_vmap
+    def rule(outer: int, batched: list[bool], *arrays: Any) -> tuple[Any, Any]:
+        if mapped is None:
+            result = _merging(function, list(batched))(*arrays)
+            return result, jax.tree.map(lambda _: True, result)
+        inner = arrays[mapped.index(True)].shape[batched[mapped.index(True)]]
+
+        def merged(array: Any, by_outer: bool, by_inner: bool) -> Any:
+            if not (by_outer or by_inner):
+                return array
+            rest = array.shape[by_outer + by_inner :]
+            array = array.reshape(outer if by_outer else 1, inner if by_inner else 1, *rest)
+            return jax.lax.collapse(jnp.broadcast_to(array, (outer, inner, *rest)), 0, 2)
+
+        either = [a or b for a, b in zip(batched, mapped, strict=True)]
+        result = _merging(function, either)(*map(merged, arrays, batched, mapped))
+        result = jax.tree.map(lambda leaf: leaf.reshape(outer, inner, *leaf.shape[1:]), result)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return whole

@@ -169,7 +169,7 @@ def gamma(shape: Array, uniform: Float[Array, "2 ..."]) -> Array:
     """Nearly Gamma(`shape`) draws, by Wilson and Hilferty's cube. An exact one compiles slowly."""
     raised = jnp.maximum(shape, 0) + 1
     cube = jnp.maximum(1 - 1 / (9 * raised) + normal(uniform[0]) / (3 * jnp.sqrt(raised)), 0.01)
-    return raised * cube**3 * (uniform[1] ** (1 / jnp.maximum(shape, TINY)) + 1e-6)
+    return raised * cube**3 * (jnp.exp(jnp.log(uniform[1]) / jnp.maximum(shape, TINY)) + 1e-6)
 
 
 def normal(uniform: Array) -> Array:

@@ -39,9 +39,13 @@ class Factored(Tabular):
 
     def model(self, parameters: Matrix) -> POMDP:
         tables, xp = self.layout.unpack(parameters), namespace(self, parameters)
-        observation, outcome = (tables.pop(name) for name in _FACTORS)
-        product = observation[..., None, :, :, None] * outcome[..., :, None, None, :]
-        full = tables["emission"]
+        full, states = tables["emission"], self.template.states
+        seen, outcome = (
+            tables.pop(name).reshape(self.structure.size, states, -1) for name in _FACTORS
+        )
+        seen, outcome = xp.broadcast_arrays(seen[..., None], outcome[:, :, None])
+        seen, outcome = (factor.reshape(len(factor), states, -1) for factor in (seen, outcome))
+        product = seen[:, None] * outcome[:, :, None]
         factored = self.structure[..., None, None, None]
         tables["emission"] = xp.where(factored, product.reshape(full.shape), full)
         return with_rows(self.template, tables)
@@ -77,7 +81,7 @@ class Factored(Tabular):
 def _with_factors(counts: Tables, model: POMDP) -> Tables:
     """Add the observations by state reached, and the rewards and endings by state left."""
     table = namespace(counts).asarray(counts["emission"])
-    table = table.reshape(*table.shape[:-1], len(model.spaces.observations), -1)
-    # The inner sums shrink the table cheaply; the outer ones stop the compiler from repeating them.
-    factors = summed(table, -1).sum(-3), summed(table, -2).sum(-2)
-    return {**counts, **dict(zip(_FACTORS, factors, strict=True))}
+    given, table = table.shape[:-2], table.reshape(-1, *table.shape[-3:])
+    shape = len(table), model.states, len(model.spaces.observations), -1
+    factors = summed(table.sum(1).reshape(shape), 3), summed(table.sum(2).reshape(shape), 2)
+    return {**counts, **{n: f.reshape(*given, -1) for n, f in zip(_FACTORS, factors, strict=True)}}

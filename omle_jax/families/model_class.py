@@ -58,6 +58,7 @@ def family_of(
     if family is None:
         form = emission_given or default_emission(spaces, first_seen)
         steps = None if stationary else max(length, 1)
+        _check_shape(spaces, states or 0, form, steps)
         return around(blank_model(spaces, states or 0, form, first_seen, steps), spaces)
     with jax.ensure_compile_time_eval():
         model = family()
@@ -93,8 +94,22 @@ def constrained(family: Family, alpha: float, window: int) -> Family:
 
 def check_size(family: Family, members: int) -> None:
     """Refuse a search whose tables, with their gradients and history, cannot fit in memory."""
-    states, size = family.template.states, family.layout.free.size
-    check_memory(f"a search over {states:,} states from {members} starts", 100.0 * size * members)
+    _check_entries(family.template.states, family.layout.free.size, members)
+
+
+def _check_shape(spaces: Spaces, states: int, form: str, steps: int | None) -> None:
+    """`check_size` for a small search, before any table is made."""
+    actions = len(spaces.actions)
+    channels = len(spaces.emitted) if spaces.channels else 1
+    symbols = (
+        max(len(labels) for _, labels in spaces.emitted) if spaces.channels else spaces.symbols
+    )
+    rows = actions + channels * {"action": actions, "move": actions * states}.get(form, 1)
+    _check_entries(states, (steps or 1) * states * rows * max(states, symbols), 1)
+
+
+def _check_entries(states: int, entries: int, members: int) -> None:
+    check_memory(f"a search over {states:,} states", 100.0 * entries * members)
 
 
 def public_model(family: Family, parameters: Parameters) -> POMDP:

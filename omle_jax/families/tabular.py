@@ -5,6 +5,7 @@ gradient of log-likelihood + η·value sets each row in proportion to its expect
 imagined counts. That step needs no learning rate and does not saturate.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -80,7 +81,8 @@ class Tabular(Family):
         return lifted(self.gram, self.layout, parameters, counts, self.alpha, self.window)
 
     def extrapolate(self, new: Matrix, old: Matrix, momentum: Array) -> Matrix:
-        return self.layout.normalised(new * jnp.clip(new / (old + TINY), 0.2, 5) ** momentum)
+        change = jnp.log(jnp.clip(new / (old + TINY), 0.2, 5))
+        return self.layout.normalised(new * jnp.exp(momentum * change))
 
     def to_logits(self, parameters: Matrix) -> Matrix:
         return jnp.log(parameters + TINY)
@@ -156,8 +158,8 @@ class Tabular(Family):
         for name, table in counts.items():
             touched[name] = jnp.zeros(table.shape, table.dtype)
             for axis in self._state_axes(name):
-                table = contract("...s,st->...t", jnp.moveaxis(table, axis, -1), share)
-                table = jnp.moveaxis(table, -1, axis)
+                by_state = table.reshape(-1, states, math.prod(table.shape[axis:][1:]))
+                table = contract("xsy,st->xty", by_state, share).reshape(table.shape)
                 touched[name] += halves.reshape(-1, *(1,) * (-axis - 1))
             moved[name] = table
         return moved, touched

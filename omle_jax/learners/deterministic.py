@@ -10,7 +10,7 @@ from jaxtyping import Int
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_count, check_memory, check_number
 from omle_jax.learners.budget import exploiting
-from omle_jax.learners.protocol import Proposal, Recommendation
+from omle_jax.learners.protocol import Proposal, Recommendation, check_declared
 from omle_jax.learners.state_graph import UNKNOWN, StateGraph, best_actions
 from omle_jax.model.episodes import Episodes, check_episodes, reindexed
 from omle_jax.model.policy import Policy, then_uniform
@@ -59,6 +59,7 @@ class Deterministic(eqx.Module):
 
     def init(self, task: Task, *, key: jax.Array) -> DeterministicState:
         """The state before any episode. The learner draws nothing, so `key` has no effect."""
+        check_declared(task, "the deterministic learner")
         least = task.horizon * len(task.spaces.actions) * (self.samples or 1)
         if task.episodes is not None and task.episodes < least:
             raise ValueError(

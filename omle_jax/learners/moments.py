@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float
 
 from omle_jax.analysis.operators import one_step_operators
@@ -76,6 +75,8 @@ def moment_search(
     the largest residual are scaled to one length and mixed by where the iterate stands: all value
     well inside the set, all residual well outside.
     """
+    import optax
+
     adam, keys = optax.scale_by_adam(b1=0.7, b2=0.99), jax.random.split(key)
     drawn = new_starts(family, unscored(family, leaders), np.ones(len(leaders), bool), keys[0])
     starts = jnp.concatenate([jax.vmap(family.soften, (0, None))(leaders, 0.01), drawn])

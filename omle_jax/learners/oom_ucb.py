@@ -13,7 +13,7 @@ from omle_jax.families.base import Family, Parameters
 from omle_jax.families.model_class import constrained, family_of, public_model
 from omle_jax.inference.encoding import encode
 from omle_jax.learners.moments import Moments, moment_search, no_moments
-from omle_jax.learners.protocol import Proposal, Recommendation
+from omle_jax.learners.protocol import Proposal, Recommendation, check_declared
 from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
@@ -69,6 +69,7 @@ class OOMUCB(eqx.Module):
 
     def init(self, task: Task, *, key: jax.Array) -> MomentState:
         """The state before any episode."""
+        check_declared(task, "OOM-UCB")
         if task.spaces.rewards is not None or task.spaces.ends or not task.first_seen:
             raise ValueError(
                 "OOM-UCB needs reward by observation, a first observation and episodes of full "

@@ -54,6 +54,15 @@ class Recommendation(Summarised):
         return {"horizon": self.policy.horizon, "states": self.model and self.model.states}
 
 
+def check_declared(task: Task, learner: str) -> None:
+    """Refuse a task whose observations or rewards are found as they come."""
+    if task.spaces.open_observations or task.spaces.open_rewards:
+        raise ValueError(
+            f"{learner} needs listed observations, and reward= or reward_values=; OMLE finds them "
+            "as they come"
+        )
+
+
 class Learner(Protocol):
     """Any object with these four methods can be passed to `learn`."""
 

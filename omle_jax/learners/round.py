@@ -46,6 +46,7 @@ class Rules(NamedTuple):
     ties: Any = 0.02
     ladder: Any = 0.3
     slack: Any = 1e-3
+    concession: Any = 1.0
     smoothing: Any = 1.0
     shortest: Any = 1 / 6
     odds: Any = 20.0
@@ -230,7 +231,7 @@ def _hedged_plan(
 
     def unsettled(state: tuple) -> Array:
         done, (value, fitted_value) = state[0], state[3]
-        timid = promised - value > value - fitted_value + rules.slack
+        timid = promised - value > rules.concession * (value - fitted_value) + rules.slack
         return (done < _PASSES) | (timid & (done < len(noise)))
 
     blank = no_vectors(process, _SAMPLED_BELIEFS), uniform_controller(process, _SAMPLED_BELIEFS)

@@ -97,6 +97,7 @@ class StateGraph(eqx.Module):
             action_labels=task.spaces.actions,
             reward_values=task.spaces.rewards,
             ends=ends,
+            cost=task.cost,
         )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import choose, replaced, take
-from omle_jax.base.compilation import quick_jit
+from omle_jax.base.compilation import quick_jit, with_one_vmap
 from omle_jax.base.display import Summarised
 from omle_jax.environments.returns import returns_of
 from omle_jax.environments.rollout import Trajectory, rollout
@@ -82,6 +82,7 @@ class Progress(NamedTuple):
 
 
 @quick_jit
+@with_one_vmap
 def run(
     env: Any,
     task: Task,
@@ -123,7 +124,12 @@ def run(
     def decide(memory: rounds.Memory, data: Episodes, played: Array) -> tuple:
         weights = (jnp.arange(rows) < played).astype(family.origin.dtype)
         batch = Batch(encode(data, seen), weights, True, task.mesh)
-        beta = learner.radius(task, family, played)
+        try:
+            beta = learner.radius(task, family, played)
+        except jax.errors.JAXTypeError as error:
+            raise ValueError(
+                "train traces the function beta, so write it with jax.numpy, or use learn"
+            ) from error
         return rounds.decide(
             learner, family, objective, memory, batch, played, beta, played < total
         )

@@ -60,7 +60,7 @@ def dynamics(model: POMDP, pay: Callable[[Any], Any] | None = None) -> Dynamics:
     goes_on = emission[..., 0].reshape(*emission.shape[:4], -1)
     if model.terminal:
         goes_on = xp.where(np.isin(np.arange(model.states), model.terminal)[:, None], 0, goes_on)
-    reward = _expected(transition, emission.sum(-1), pay(step_reward(model)))
+    reward = _expected(transition, emission, pay(step_reward(model)))
     horizon = model.horizon or math.inf
     return Dynamics(opening, opening_reward, transition, goes_on, reward, model.discount, horizon)
 
@@ -101,12 +101,22 @@ def planning_task(
 
 def _expected(transition: Any, emission: Any, paid: Any) -> Any:
     """Average the reward over arrivals and symbols without forming their full product."""
+    xp = namespace(emission, paid)
     if paid.shape[-2:] == (1, 1):
         by_move = paid[..., 0, 0]
+    elif xp is np:
+        paid = np.broadcast_to(paid, paid.shape[:4] + emission.shape[4:6])
+        by_move = contract("...or,...or->...", emission.sum(-1), paid)
     else:
-        xp = namespace(emission, paid)
-        paid = xp.broadcast_to(paid, paid.shape[:4] + emission.shape[4:])
-        by_move = contract("...or,...or->...", emission, paid)
-    if is_traced(transition, by_move):
-        return (transition * by_move).sum(-1)
+        # Few axes, for the reason that `base/compilation.py` gives.
+        given, symbols = (
+            np.broadcast_shapes(emission.shape[1:4], paid.shape[1:4]),
+            emission.shape[4:],
+        )
+        paid = xp.broadcast_to(paid[..., None], (len(paid), *given, *symbols))
+        paid = paid.reshape(len(paid), math.prod(given), -1)
+        emission = emission.reshape(*emission.shape[:4], -1)
+        emission = xp.broadcast_to(emission, (len(emission), *given, paid.shape[-1]))
+        by_move = (emission.reshape(-1, *paid.shape[1:]) * paid).sum(-1).reshape(-1, *given)
+    return (transition * by_move).sum(-1)
     return np.einsum("...t,...t->...", transition, by_move)
