@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it runs, so `--help` needs no JAX."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -59,4 +60,10 @@ def main() -> None:
     """Run the command that was typed."""
     exit_on_interrupt()
     cache_compilations()
-    app(prog_name="omle")
+    # Importing and tracing make millions of objects that live on. Searching them for garbage, then
+    # and again at exit, would take a tenth of a short command.
+    gc.set_threshold(50_000)
+    try:
+        app(prog_name="omle")
+    finally:
+        gc.freeze()
