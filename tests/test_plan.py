@@ -9,7 +9,7 @@ from oracles import FORMS, random_model
 from planning_oracles import KINDS, informed_bound, optimal_value, varied_model
 
 import omle_jax as om
-from omle_jax.planning import lower_bound, schedule, solver, steps
+from omle_jax.planning import lower_bound, schedule, solver, steps, tables
 
 TIGER = {
     "initial": [0.5, 0.5],
@@ -80,8 +80,9 @@ def test_the_bound_holds_with_nearly_impossible_states(float64):
 
 
 def test_sparse_tables_small_blocks_and_single_precision_choices_change_nothing(monkeypatch):
-    monkeypatch.setattr(steps, "is_sparse", lambda _: True)
+    monkeypatch.setattr(tables, "is_sparse", lambda _: True)
     monkeypatch.setattr(steps, "SPARSE_FROM", 0)
+    monkeypatch.setattr(tables, "SPARSE_FROM", 0)
     monkeypatch.setattr(steps, "BLOCK", 2)
     monkeypatch.setattr(lower_bound, "SINGLE_PRECISION_FROM", 0)
     model = hard_model()

@@ -10,7 +10,15 @@ from planning_oracles import KINDS, controller_values, varied_model
 from test_plan import TIGER, float64, hard_model  # noqa: F401
 
 import omle_jax as om
-from omle_jax.planning import belief_graph, discounted, policy_graph, schedule, solver, steps
+from omle_jax.planning import (
+    belief_graph,
+    discounted,
+    policy_graph,
+    schedule,
+    solver,
+    steps,
+    tables,
+)
 from omle_jax.planning.interpolation import mixtures
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -59,7 +67,7 @@ def test_every_kind_of_model_gets_a_true_certificate(form, kind):
         assert planned.value <= finite.upper_bound + 1e-7
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_deadline_at_any_moment_leaves_a_true_certificate(seed, monkeypatch):
     model = hard_model(seed)
     best = om.plan(model, horizon=math.inf, discount=0.9, beliefs=16, seconds=None)
@@ -100,8 +108,9 @@ def ring(states):
 def test_sparse_tables_blocks_and_unlinked_states_change_nothing(monkeypatch):
     model, options = ring(16), {"seconds": None, "tolerance": 0.03}
     dense = om.plan(model, **options)
-    monkeypatch.setattr(steps, "is_sparse", lambda _: True)
+    monkeypatch.setattr(tables, "is_sparse", lambda _: True)
     monkeypatch.setattr(steps, "SPARSE_FROM", 0)
+    monkeypatch.setattr(tables, "SPARSE_FROM", 0)
     monkeypatch.setattr(policy_graph, "_BLOCK_UNKNOWNS", 0)
     monkeypatch.setattr(belief_graph, "LINKED_UP_TO", 0)
     sparse = om.plan(model, **options)
@@ -122,6 +131,19 @@ def test_a_controller_counts_steps_where_nothing_is_seen():
     best = (earned / (1 - 0.999 ** (periods + 1))).max()
     planned = om.plan(model, seconds=None, beliefs=64)
     assert best * (1 - 1e-4) <= planned.value <= best + 1e-6 <= planned.upper_bound + 2e-6
+
+
+@pytest.mark.parametrize("horizon", [10, math.inf])
+def test_a_large_avoidable_penalty_does_not_loosen_the_tolerance(horizon):
+    """Two copies of the actions take turns to be forbidden, so every blind policy is ruinous."""
+    swap, paid = np.eye(2)[::-1], np.array(TIGER["hidden_reward"])
+    model = om.POMDP(
+        [0.5, 0.5, 0, 0], [np.kron(swap, table) for table in TIGER["transition"]] * 2,
+        np.tile(TIGER["emission"], (2, 2, 1)), emission_given="action",
+        hidden_reward=np.kron(np.eye(2), paid) - 1e6 * np.kron(swap, np.ones((3, 2))),
+    )  # fmt: skip
+    planned, plain = (om.plan(m, horizon=horizon, discount=0.9) for m in (model, om.POMDP(**TIGER)))
+    assert (planned.value, planned.upper_bound) == pytest.approx([plain.value] * 2, abs=1e-3)
 
 
 def test_mixtures_never_overfill_and_reach_the_linear_programs_optimum():

@@ -8,7 +8,7 @@ import numpy as np
 
 from omle_jax.base.checks import check_count, check_memory, check_number
 from omle_jax.model.pomdp import POMDP, step_tables
-from omle_jax.planning.steps import is_sparse
+from omle_jax.planning.tables import is_sparse
 
 # With no size budget given, the process stays within about this many bytes, of which Python and
 # its libraries take the second figure. Planning gets the third even where the model takes all.

@@ -45,7 +45,8 @@ class DiscountedBounds:
         self, problem: Problem, check: Callable[[], None], tolerance: float, memory: float
     ) -> None:
         self._opening, self._step, self._check = problem.opening, problem.steps[0], check
-        self._rng, self._memory = np.random.default_rng(0), memory
+        self._rng, self._graph_bytes = np.random.default_rng(0), 0.3 * memory
+        self._most_beliefs = 0.6 * memory / belief_bytes(self._step.states, self._step.seen)
         self._root = Front(problem.roots, problem.chances, np.ones(len(problem.roots)))
         self._exact = rounding = 1e-13 / (1 - self._step.discount) ** 2
         self._graph = self._best = PolicyGraph.solved(self._step, blind_links(self._step), rounding)
@@ -71,44 +72,25 @@ class DiscountedBounds:
 
     def improve(self, width: int) -> bool:
         """Back up at up to `width` beliefs a step of the policy's play, and close the graph."""
-        old, most = (
-            self._graph,
-            0.6 * self._memory / belief_bytes(self._step.states, self._step.seen),
-        )
         # Memory narrows a sweep before it shortens one, since the reward may lie far away.
-        fitting = max(int(most / self._depth), 2)
-        fronts = self._forward(min(width, fitting), most)
+        fitting = max(int(self._most_beliefs / self._depth), 2)
+        fronts = self._forward(min(width, fitting))
         self._depth = DEEPEST if self._ended else max(len(fronts), (self._depth + len(fronts)) // 2)
-        graph = old.reached(np.arange(len(old.links)))
+        old = self._graph
+        graph = old.reached(np.arange(len(old.links)))  # a copy, since `old` may be the best
         for front in reversed(fronts):
             graph.grow(front.beliefs, self._check)
         fronts.append(self._root)
-        beliefs = np.concatenate([*(front.beliefs for front in fronts), old.witnesses])
         weight = np.concatenate([front.weight for front in fronts])
-        drawn, weight = len(weight), np.append(weight, [weight.mean() / 10] * len(old.links))
+        weight = np.append(weight, [weight.mean() / 10] * len(old.links))
+        beliefs = np.concatenate([*(front.beliefs for front in fronts), old.witnesses])
         del fronts
-
-        # Closing must keep half of what the backups gained. Failing that, it is done more gently.
-        before, grown, gap = self._earned(old), self._earned(graph), self._gap()
-        error = max(np.clip((grown - before) / 10, 1e-4 * gap, 0.02 * gap), self._exact)
-        enough = (before + grown) / 2 - max(min(error, old.error) / 10, self._exact)
-        unclosed = graph.reached(graph.best(beliefs))
-        self._consider(unclosed)
-        closed = graph.relinked(beliefs, weight, self._check)
-        closed = closed.evaluated(error, self._check, lambda g: self._earned(g) < enough - gap / 20)
-        self._consider(closed)
-        if self._earned(closed) < enough:
-            looped = graph.looped(beliefs).evaluated(error, self._check)
-            self._consider(looped)
-            closed = max(closed, looped, key=lambda g: (g.error < np.inf, self._earned(g)))
-        if self._earned(closed) < enough and len(unclosed.links) < min(2 * drawn, most):
-            closed = unclosed
-        self._graph = closed
+        self._graph = self._closed(graph, beliefs, weight)
         return width < fitting
 
     def tighten(self, width: int, slack: float) -> bool:
         """Add up to `width` points to the belief graph, and solve it."""
-        upper, room = self._upper, self._upper.size < 0.3 * self._memory
+        upper, room = self._upper, self._upper.size < self._graph_bytes
         negligible, rng = self._negligible(), self._rng
         visited = add_points(
             self._step, upper, self._graph, width, room, negligible, rng, self._check
@@ -129,11 +111,30 @@ class DiscountedBounds:
         policy = cyclic_policy(graph.links, opening_nodes(graph, self._opening), spaces)
         return policy, self._earned(graph), graph.vectors, graph.links[:, 0]
 
-    def _forward(self, width: int, most: float) -> list[Front]:
-        step, graph, rng = self._step, self._graph, self._rng
+    def _closed(self, graph: PolicyGraph, beliefs: np.ndarray, weight: np.ndarray) -> PolicyGraph:
+        """The first of three ever gentler ways to close that keeps half of the backups' gain."""
+        old, check = self._graph, self._check
+        before, grown, gap = self._earned(old), self._earned(graph), self._gap()
+        error = max(np.clip((grown - before) / 10, 1e-4 * gap, 0.02 * gap), self._exact)
+        enough = (before + grown) / 2 - max(min(error, old.error) / 10, self._exact)
+        unclosed = graph.reached(graph.best(beliefs))
+        self._consider(unclosed)
+
+        closed = graph.relinked(beliefs, weight, check)
+        closed = closed.evaluated(error, check, lambda g: self._earned(g) < enough - gap / 20)
+        self._consider(closed)
+        if self._earned(closed) < enough:
+            looped = graph.looped(beliefs).evaluated(error, check)
+            self._consider(looped)
+            closed = max(closed, looped, key=lambda g: (g.error < np.inf, self._earned(g)))
+        most = min(2 * (len(beliefs) - len(old.links)), self._most_beliefs)
+        return unclosed if self._earned(closed) < enough and len(unclosed.links) < most else closed
+
+    def _forward(self, width: int) -> list[Front]:
+        step, graph, rng, most = self._step, self._graph, self._rng, self._most_beliefs
         informed = self._upper.values[: step.states]
-        # A policy that does no better than one repeated action is not worth following.
-        follows = self._earned(graph) > self._blind + self._first_gap / 100
+        # A policy that does little better than one repeated action is followed only in turns.
+        follows = self._sweeps % 2 or self._earned(graph) > self._blind + self._first_gap / 100
         optimism = OPTIMISM[self._sweeps % len(OPTIMISM)]
         starts = [f for f in self._ended + self._visited * (optimism == 1) if len(f.weight)]
         starts = [front._replace(weight=front.weight / front.weight.sum() / 2) for front in starts]
@@ -165,10 +166,7 @@ class DiscountedBounds:
         earned = self._earned(graph)
         if graph.error < np.inf:
             margin = max(WORTH_NODES * (self.upper_bound - self._record), self._exact)
-            size, best_size = len(graph.links), len(self._best.links)
-            if earned > self._record + (
-                margin if size > best_size else -margin * (size < best_size)
-            ):
+            if earned > self._record + margin * np.sign(len(graph.links) - len(self._best.links)):
                 self._best, self._record = graph, max(earned, self._record)
         best = self._best
         if best.error > max(self._gap() / 4, self._exact):

@@ -21,6 +21,8 @@ class Nodes:
         vectors: `[N, S]`, each node's value by state: its α-vector.
     """
 
+    _surprised: np.ndarray | None
+
     def __init__(self, vectors: np.ndarray) -> None:
         self._use(vectors)
 
@@ -99,7 +101,7 @@ class Nodes:
     def _use(self, vectors: np.ndarray) -> None:
         self.vectors = self._store = vectors
         self._scores, self._centre = vectors.T, None
-        self._surprised: np.ndarray | None = None
+        self._surprised = None
         if vectors.size >= SINGLE_PRECISION_FROM:
             # A shift changes no ranking, and leaves float32's digits to the differences.
             self._centre = vectors.max(0)

@@ -10,7 +10,8 @@ from omle_jax.base.arrays import at_step, replaced
 from omle_jax.model.dynamics import dynamics
 from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP
-from omle_jax.planning.steps import IMPOSSIBLE, Step, make_step
+from omle_jax.planning.steps import IMPOSSIBLE, Step
+from omle_jax.planning.tables import make_step
 
 # Tables of more entries than this are read as they are stored, without a float64 copy.
 _COPIED_UP_TO = 1 << 22
@@ -29,6 +30,7 @@ class Problem:
         roots: `[F, S]`, the beliefs that the possible first observations give.
         chances: `[F]`, how likely each is.
         scale: What a mapped reward of 1 is worth.
+        spread: The range of the states' best mapped rewards. Avoidable penalties do not count.
     """
 
     def __init__(self, model: POMDP) -> None:
@@ -40,6 +42,7 @@ class Problem:
         # Rewards that differ only by rounding count as equal.
         self.scale = float(high - low) if high - low > 1e-13 * abs(high) else 1.0
         shift, discount = 0.0 if ends else float(low), float(process.discount)
+        self.spread = float(np.ptp(np.append(reward.max(1), [0] * ends))) / self.scale
         tables = process.transition, process.emission, (reward - shift) / self.scale
         self.steps: list[Step] = [
             make_step(discount, *(at_step(table, index) for table in tables))

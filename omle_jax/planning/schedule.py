@@ -92,20 +92,27 @@ def clock_check(deadline: float) -> Callable[[], None]:
 
 
 def refine(
-    bounds: Bounds, tolerance: float, widest: int, deadline: float, report: Callable[[], None]
+    bounds: Bounds,
+    tolerance: float,
+    spread: float,
+    widest: int,
+    deadline: float,
+    report: Callable[[], None],
 ) -> tuple[Stop, int]:
     """Run ever wider rounds until the gap closes or a budget ends. Also gives the last width.
 
     The next round is of the kind that has lately closed more of the gap in a second. With an
-    infinite `deadline` the clock affects nothing.
+    infinite `deadline` the clock affects nothing. `spread` is `Problem.spread`.
     """
-    blind, first_gap = bounds.value, bounds.upper_bound - bounds.value
+    blind, informed = bounds.value, bounds.upper_bound
 
     def gap() -> float:
         return bounds.upper_bound - bounds.value
 
     def allowed() -> float:
-        at_stake = min(max(bounds.upper_bound - blind, first_gap / 10), 1)
+        # The rewards' range is 1, but one large penalty must not excuse a wide gap.
+        to_gain = max(bounds.upper_bound - blind, (informed - blind) / 10)
+        at_stake = min(1, to_gain, max(spread, informed - bounds.value))
         return max(tolerance * at_stake, bounds.precision)
 
     tracks = [_Track(kind, min(NARROWEST, widest), bounds.patience) for kind in (False, True)]

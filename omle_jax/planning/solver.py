@@ -104,7 +104,7 @@ def plan(
 
         stop, width = Stop.INTERRUPT, 0
         with contextlib.suppress(*[KeyboardInterrupt] if watch and not model.horizon else []):
-            stop, width = refine(bounds, tolerance, widest, deadline, report)
+            stop, width = refine(bounds, tolerance, problem.spread, widest, deadline, report)
         policy, value, vectors, actions = bounds.result(model.spaces)
 
     # Rounding can leave a closed bound a hair to either side of the value.

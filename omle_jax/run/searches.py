@@ -48,7 +48,7 @@ def plan(
         reward: Reward by observation, or by channel, in place of the model's rewards.
         cost: What each action costs, in place of the model's costs.
         tolerance: Stop once `upper_bound - value` is at most this share of what is at stake: the
-            rewards' range or, if less, the most that can be gained over repeating one action.
+            rewards' range, or less where that is mostly penalties or little can be gained.
         seconds: The time budget. "auto" is 4 s to 20 s, by the size of the problem.
             None turns the clock off, and the same call then always gives the same plan.
         beliefs: The size budget: the most beliefs that a sweep draws for each step. Left out, it
