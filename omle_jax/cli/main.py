@@ -61,7 +61,7 @@ def main() -> None:
     exit_on_interrupt()
     cache_compilations()
     # Importing and tracing make millions of objects that live on. Searching them for garbage, then
-    # and again at exit, would take a tenth of a short command.
+    # and again at exit, would only slow a short command.
     gc.set_threshold(50_000)
     try:
         app(prog_name="omle")
