@@ -1,190 +1,137 @@
-"""Likelihood and gradient beside dynamax, hmmlearn and a plain scan, on JAX's default device.
+"""Likelihood and gradient beside another release, dynamax, hmmlearn and a plain scan.
 
-    python benchmarks/speed.py [peers] [actions] [long] [repeats] [growth] [huge]
+    python benchmarks/speed.py [--baseline CHECKOUT] [PART ...]
 
 Ours is `jax.jit(jax.value_and_grad(...))` of the public `log_likelihood`, with the episodes as an
-argument. Answers are checked against the peers', and against float64 on the CPU.
+argument. Each kernel and release has a process of its own, they take turns, and their answers are
+checked to agree.
 """
 
 import argparse
-import resource
+import functools
+import json
+import os
 import subprocess
 import sys
-import tracemalloc
-from functools import partial
+from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import peers
 import records
-from omle_jax.families.space import around
-from omle_jax.search.evidence import distinct_episodes
-from timing import fastest, timed
+from timing import in_turns
 
-import omle_jax as om
-from omle_jax.inference.batch import make_batch
-from omle_jax.search.em import expectation_maximisation
-
-KEY = jax.random.key(0)
-# States, actions (when there are several), observations, observations an episode, episodes.
+# States, actions, observations, observations an episode, episodes.
 SHAPES = [(4, 3, 6, 10, 16384), (16, 4, 20, 50, 4096), (64, 4, 64, 50, 2048)]
-ours = jax.jit(jax.value_and_grad(lambda model, data: om.log_likelihood(model, data).sum()))
+WITHOUT_ACTIONS = [(states, 1, *rest) for states, _, *rest in SHAPES]
+LONG = (8, 1, 8, 1_000_000, 1)
+SHAPE_HEADER = "S, A, O, observations, episodes"
 
 
-def problem(states, actions, observations, length, episodes, distinct=True):
-    rng = np.random.default_rng(0)
-    rows = [(states,), (actions, states, states), (states, observations)]
-    model = om.POMDP(*(rng.dirichlet(np.ones(shape[-1]), shape[:-1]) for shape in rows))
-    seen = rng.integers(observations, size=(episodes + 50 * (episodes > 1), length), dtype=np.int8)
-    if distinct and episodes > 1:
-        seen = rng.permutation(np.unique(seen, axis=0))
-    taken = rng.integers(actions, size=(episodes, length - 1), dtype=np.int8)
-    return model, om.Episodes.from_sequences(seen[:episodes], taken)
+class Process:
+    """workloads.py in some environment. Calling it runs one of its functions there."""
+
+    def __init__(self, **environment):
+        self.child = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("workloads.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | environment,
+        )
+        self.package = Path(json.loads(self.child.stdout.readline()))
+
+    def __call__(self, *request):
+        print(json.dumps(request), file=self.child.stdin, flush=True)
+        return json.loads(self.child.stdout.readline())
 
 
-def in_float64(model, data):
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        wide = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), model)
-        return float(om.log_likelihood(wide, jax.device_get(data)).sum())
+def race(entries, turns):
+    """Seconds for each (process, method, shape), having checked that equal shapes agree."""
+    answers = {}
+    for process, method, shape in entries:
+        total, counts = process("answer", method, *shape)
+        right = answers.setdefault(shape, (total, counts))
+        np.testing.assert_allclose(total, right[0], rtol=1e-4)
+        np.testing.assert_allclose(counts, right[1], rtol=1e-2, atol=1e-2)
+    measures = [functools.partial(p, "gradient_seconds", m, *shape) for p, m, shape in entries]
+    return in_turns(measures, turns)
 
 
-def compare(shape, rivals, rate):
-    """A row of the table, and our speed-up over each rival, having checked that all agree."""
-    model, data = problem(*shape)
-    on_device = jax.device_put(data)
-    calls = [("ours", partial(ours, model, on_device))]
-    (total, slopes), first = timed(calls[0][1])
-    error = abs(float(total) / in_float64(model, data) - 1)
-    for name, makers in rivals.items():
-        for maker in makers:
-            run, tables = maker(model)
-            arrays = data if tables is None else on_device
-            calls.append((name, partial(run, tables, arrays.observations, arrays.actions)))
-            result = calls[-1][1]()
-            np.testing.assert_allclose(total, result[0], rtol=1e-4)
-            np.testing.assert_allclose(
-                slopes.transition * model.transition, result[1], rtol=1e-2, atol=1e-2
-            )
-    times = {}
-    for (name, _), seconds in zip(calls, fastest([call for _, call in calls]), strict=True):
-        times[name] = min(seconds, times.get(name, np.inf))
-    ours_seconds = times.pop("ours")
-    share = 6 * shape[0] ** 2 * (shape[3] - 1) * shape[4] / ours_seconds / rate
-    versus = [f"{1e3 * seconds:.1f} ({seconds / ours_seconds:.1f}×)" for seconds in times.values()]
-    row = [
-        ", ".join(map(str, shape)),
-        f"{1e3 * ours_seconds:.2f}",
-        *versus,
-        f"{share:.0%}",
-        f"{first:.1f}",
-        f"{error:.0e}",
-    ]
-    return row, next(iter(times.values())) / ours_seconds
+def named(shape):
+    return ", ".join(map(str, shape))
 
 
-def race(shapes, rivals):
-    square = jnp.ones((2048, 2048))
-    product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
-    rate = 2 * 2048**3 / fastest([partial(product, square)])[0]
-    rows, ratios = zip(*(compare(shape, rivals, rate) for shape in shapes), strict=True)
-    header = [
-        "S, A, O, length, episodes",
-        "Ours, ms",
-        *rivals,
-        "Share of product rate",
-        "First call, s",
-        "Error",
-    ]
-    print(records.table(header, rows))
-    mean = np.exp(np.mean(np.log(ratios)))
-    print(f"\nGeometric mean: {mean:.1f}×. Matrix products: {rate / 1e9:.0f} GFLOP/s.\n")
+def versus(seconds, ours):
+    return f"{1e3 * seconds:.3g} ({seconds / ours:.1f}×)"
 
 
-def against_peers():
+def geometric_mean(ratios):
+    return np.exp(np.mean(np.log(ratios), axis=0))
+
+
+def shapes(ours, options):
+    processes = {"Ours": ours, "XLA kernel": Process(OMLE_KERNEL="xla")}
+    if options.baseline:
+        processes["Baseline"] = Process(PYTHONPATH=str(options.baseline))
+        if not processes["Baseline"].package.is_relative_to(options.baseline.absolute()):
+            sys.exit("an editable install hides the baseline; install without -e")
+    rows, ratios = [], []
+    for shape in [*sorted(SHAPES + WITHOUT_ACTIONS), LONG]:
+        times = race([(process, "ours", shape) for process in processes.values()], options.turns)
+        rate = 2 * 2048**3 / min(ours("product_seconds", 2048) for _ in range(2))
+        share = 6 * shape[0] ** 2 * (shape[3] - 1) * shape[4] / times[0] / rate
+        error = abs(ours("answer", "ours", *shape)[0] / ours("in_float64", *shape) - 1)
+        cells = [f"{1e3 * times[0]:.3g}", *(versus(seconds, times[0]) for seconds in times[1:])]
+        rows.append([named(shape), *cells, f"{share:.0%} of {rate / 1e9:.0f}", f"{error:.0e}"])
+        ratios.append(times[1:] / times[0])
+    print(records.table([SHAPE_HEADER, *processes, "Share of GFLOP/s", "Error"], rows))
+    print(f"\nGeometric means, without the long episode: {geometric_mean(ratios[:-1]).round(1)}\n")
+
+
+def against_peers(ours, options):
     rivals = {
-        "dynamax": [peers.dynamax_gradient, peers.dynamax_e_step],
-        "hmmlearn": [peers.hmmlearn_e_step],
+        "dynamax": (WITHOUT_ACTIONS, ["dynamax_gradient", "dynamax_e_step"]),
+        "hmmlearn": ([*WITHOUT_ACTIONS, LONG], ["hmmlearn_e_step"]),
+        "plain scan": (SHAPES, ["plain_scan"]),
     }
-    race([(states, 1, *rest) for states, _, *rest in SHAPES], rivals)
+    for name, (own_shapes, methods) in rivals.items():
+        rows, ratios = [], []
+        for shape in own_shapes:
+            mine, *theirs = race([(ours, m, shape) for m in ["ours", *methods]], options.turns)
+            rows.append([named(shape), f"{1e3 * mine:.3g}", versus(min(theirs), mine)])
+            ratios.append(min(theirs) / mine)
+        print(records.table([SHAPE_HEADER, "Ours", name], rows))
+        print(f"\nGeometric mean of the first three: {geometric_mean(ratios[:3]):.1f}×\n")
 
 
-def with_actions():
-    race(SHAPES, {"plain scan": [peers.plain_scan]})
-    one, many = fastest(
-        [partial(ours, *jax.device_put(problem(64, a, 64, 50, 2048))) for a in (1, 16)]
-    )
-    print(f"64 states: 16 actions {1e3 * many:.1f} ms, 1 action {1e3 * one:.1f} ms\n")
+def actions(ours, options):
+    for states, _, *rest in SHAPES[1:]:
+        one, *more = race([(ours, "ours", (states, a, *rest)) for a in (1, 4, 16)], options.turns)
+        print(f"{states} states, 4 and 16 actions against 1: {(more / one).round(2)}")
 
 
-def long_episode():
-    race([(8, 1, 8, 1_000_000, 1)], {"hmmlearn": [peers.hmmlearn_e_step]})
+def growth(ours, options):
+    sizes = [(50, 4096), (50, 40960), (500, 4096)]
+    base, *more = race([(ours, "ours", (16, 4, 20, *size)) for size in sizes], options.turns)
+    print(f"Ten times the episodes, and ten times the steps: {(more / base).round(1)}")
 
 
-def two_iterations(model, data):
-    """The compiled step of `fit` and its arguments, for one start, with the episodes made ready."""
-    space = around(model, data.spaces)
-    step = jax.jit(lambda *arguments: expectation_maximisation(space, *arguments, jnp.array(2)))
-    stack = jax.tree.map(lambda table: table[None], space.origin)
-    return step, stack, make_batch(*distinct_episodes(space, data))
+def ragged(ours, options):
+    fits = [functools.partial(ours, "ragged_seconds", *n) for n in [(1000, 1), (1000, 0), (0, 1)]]
+    both, *apart = in_turns(fits, options.turns + 1)
+    print(f"A fit to short and long episodes: {both:.3f} s, {both / sum(apart):.2f}× the two apart")
+    print(f"Reading and fitting a ragged log: {Process()('ragged_megabytes'):.0f} MB above idle")
 
 
-def repeats():
-    model, data = problem(4, 1, 4, 7, 1_000_000, distinct=False)
-    distinct = om.Episodes.from_sequences(np.unique(data.observations, axis=0))
-    many, few = 500 * fastest([partial(*two_iterations(model, part)) for part in (data, distinct)])
-    print(f"An iteration on a million: {many:.2f} ms; {len(distinct):,} distinct: {few:.2f} ms\n")
-
-
-def growth():
-    def compiled(function, *arguments):
-        sizes = function.lower(*arguments).compile().memory_analysis()
-        return partial(
-            function, *arguments
-        ), sizes.temp_size_in_bytes + sizes.argument_size_in_bytes
-
-    def tasks(length, episodes):
-        """The likelihood, the fit and the plan, each as a call and its bytes."""
-        model, data = problem(16, 4, 20, length, episodes)
-        task = {"horizon": length, "reward": np.arange(20)}
-        plan = partial(om.plan, model, **task, beliefs=16, seconds=None, tolerance=0)
-        tracemalloc.start()
-        plan()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        likelihood = compiled(ours, model, jax.device_put(data))
-        return likelihood, compiled(*two_iterations(model, data)), (plan, peak)
-
-    def ratio(small, large):
-        seconds = fastest([small[0], large[0]])
-        return f"{seconds[1] / seconds[0]:.1f}× time, {large[1] / small[1]:.1f}× memory"
-
-    base = tasks(50, 4096)
-    rows = [
-        ["Ten times the episodes", *map(ratio, base[:2], tasks(50, 40960)), ""],
-        ["Ten times the horizon", *map(ratio, base, tasks(500, 4096))],
-    ]
-    print(records.table(["", "Likelihood", "Fit iteration", "Plan, 16 beliefs"], rows) + "\n")
-
-
-def huge():
-    """In a process of its own, so that the peak is this fit's."""
-    subprocess.run([sys.executable, __file__, "huge-alone"], check=True)
-
-
-def huge_alone():
-    model, data = problem(16, 4, 20, 100, 1_000_000, distinct=False)
-    seconds = timed(partial(om.fit, data, start=model, iterations=1, key=KEY))[1]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(f"Fit to 100 million steps: {seconds:.0f} s, peak {peak:.2f} GB\n")
+def huge(_ours, _options):
+    print("A fit to 100 million steps: {:.0f} s, peak {:.0f} MB".format(*Process()("huge_fit")))
 
 
 PARTS = {
+    "shapes": shapes,
     "peers": against_peers,
-    "actions": with_actions,
-    "long": long_episode,
-    "repeats": repeats,
+    "actions": actions,
     "growth": growth,
+    "ragged": ragged,
     "huge": huge,
 }
 
@@ -192,14 +139,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("parts", nargs="*", help="left out, all of them")
-    chosen = parser.parse_args().parts or list(PARTS)
-    if chosen == ["huge-alone"]:
-        sys.exit(huge_alone())
-    if unknown := set(chosen) - set(PARTS):
+    parser.add_argument("parts", nargs="*", help=f"of {list(PARTS)}; left out, all of them")
+    parser.add_argument("--baseline", type=Path, help="a checkout of another release")
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part {unknown.pop()!r}")
-    print(f"Device: {records.machine()}\n")
-    # Peers multiply at full float32 precision too, as ours always does.
-    with jax.default_matmul_precision("highest"):
-        for part in chosen:
-            PARTS[part]()
+    print(f"Device: {records.machine()}. Times are in ms.\n")
+    process = Process()
+    for part in options.parts or PARTS:
+        PARTS[part](process, options)
