@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax.scipy.sparse.linalg import gmres
 from jaxtyping import Array, ArrayLike
 
-# Up to this many unknowns the matrix is formed and factorised.
+from omle_jax.base.arrays import contract
+
+# Up to this many unknowns the matrix is formed and inverted.
 DIRECT_UP_TO = 256
 
 
@@ -41,4 +43,11 @@ def fixed_point(later: Callable[[Array], Array], paid: Array, discount: ArrayLik
         return jax.lax.custom_linear_solve(system, paid, solve, solve)
     units = jnp.eye(paid.size, dtype=paid.dtype).reshape(-1, *paid.shape)
     matrix = jax.vmap(system)(units).reshape(paid.size, paid.size).T
-    return jnp.linalg.solve(matrix, paid.ravel()).reshape(paid.shape)
+    # One inverse serves the derivative too. Two batched LAPACK solves that do not depend on each
+    # other can each wait for the other's thread, and then never return.
+    inverse = jnp.linalg.inv(jax.lax.stop_gradient(matrix))
+
+    def by(pattern: str) -> Callable[[Callable[[Array], Array], Array], Array]:
+        return lambda _, right: contract(pattern, inverse, right.ravel()).reshape(right.shape)
+
+    return jax.lax.custom_linear_solve(system, paid, by("ij,j->i"), by("ji,j->i"))
