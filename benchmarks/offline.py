@@ -4,17 +4,24 @@ python benchmarks/offline.py mvad --table mvad.csv    # twenty seeds
 python benchmarks/offline.py race --table mvad.csv    # beside hmmlearn, for up to 5 minutes
 python benchmarks/offline.py random                   # is the fit as likely as the truth?
 python benchmarks/offline.py coverage                 # do 95% intervals cover the true value?
+python benchmarks/offline.py entries                  # and the true probabilities?
+python benchmarks/offline.py states                   # does a fit find the number of states?
+python benchmarks/offline.py channels                 # and choose_states, with five channels?
+python benchmarks/offline.py columns                  # time and memory for twenty channels
+python benchmarks/offline.py ragged                   # many short episodes and a long one
+python benchmarks/offline.py speed --table mvad.csv   # run it under each version to compare them
 """
 
 import argparse
+import resource
 import time
 
 import jax
 import numpy as np
-from learning import FIRST_SEED
 
 import omle_jax as om
 
+FIRST_SEED = 1000  # the defaults were tuned on seeds below 100
 MVAD_TARGET = -16250.1
 MVAD_SEEDS = range(2000, 2020)  # the informed starts were tuned on lower ones
 RACE_SECONDS = 300
@@ -88,7 +95,97 @@ def coverage(_):
     print(f"covered in {np.sum(covered)} of 200 logs")
 
 
-PARTS = {"mvad": mvad, "race": race, "random": random_models, "coverage": coverage}
+def panel(rng, states, levels):
+    """A model without actions whose states persist, with a channel for each number of levels."""
+    moves = 0.6 * np.eye(states) + 0.4 * rng.dirichlet(np.ones(states), states)
+    emission = {f"c{n}": rng.dirichlet(np.ones(size), states) for n, size in enumerate(levels)}
+    return om.POMDP(rng.dirichlet(np.full(states, 5)), moves[None], emission)
+
+
+def with_blanks(data, share, rng):
+    seen = np.where(rng.random(data.observations.shape) < share, -1, data.observations)
+    return om.Episodes(seen, data.actions, data.steps, data.endings, data.spaces)
+
+
+def probabilities(model):
+    tables = jax.tree.leaves([model.initial, model.transition, model.emission])
+    return np.concatenate([np.ravel(table) for table in tables])
+
+
+def entries(_):
+    covered, undetermined = [], []
+    for seed in range(FIRST_SEED, FIRST_SEED + 200):
+        rng, key = np.random.default_rng(seed), jax.random.key(seed)
+        truth = panel(rng, 3, range(2, 7))
+        data = with_blanks(om.simulate(truth, episodes=300, horizon=8, key=key), 0.15, rng)
+        table = om.parameter_intervals(om.align(om.fit(data, states=3, key=key).model, truth), data)
+        covered += list((table.low <= probabilities(truth)) & (probabilities(truth) <= table.high))
+        undetermined += list(table.note == "undetermined")
+    print(f"{np.mean(covered):.1%} covered, {np.mean(undetermined):.1%} undetermined")
+
+
+def states(_, first=FIRST_SEED, sizes=(2, 3, 4, 5, 6, 7, 8, 4, 6, 8)):
+    for seed, size in enumerate(sizes, first):
+        rng, key = np.random.default_rng(seed), jax.random.key(seed)
+        while om.revealing(truth := random_model(rng, size, size + 4)) < 0.2:
+            pass
+        data = om.simulate(truth, episodes=5000, horizon=12, key=key)
+        began = time.process_time()
+        result = om.fit(data, key=key, progress=False)
+        margin = result.log_likelihood - float(om.log_likelihood(truth, data).sum())
+        print(
+            f"{size} states: found {result.model.states}, {margin:+.1f} nats against the truth, "
+            f"{time.process_time() - began:.0f} s of CPU",
+            flush=True,
+        )
+
+
+def channels(_):
+    chosen = []
+    for seed in range(FIRST_SEED, FIRST_SEED + 10):
+        rng, key = np.random.default_rng(seed), jax.random.key(seed)
+        data = om.simulate(panel(rng, 3, range(2, 7)), episodes=300, horizon=8, key=key)
+        chosen += [
+            om.choose_states(with_blanks(data, 0.15, rng), states=range(1, 6), key=key).states
+        ]
+    print("states chosen:", chosen)
+
+
+def columns(_):
+    truth = panel(np.random.default_rng(FIRST_SEED), 5, [5] * 20)
+    data = om.simulate(truth, episodes=10_000, horizon=9, key=jax.random.key(FIRST_SEED))
+    score, seconds = fitted(data, FIRST_SEED, states=5)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3  # Linux counts kilobytes
+    margin = score - float(om.log_likelihood(truth, data).sum())
+    print(f"{seconds:.1f} s with compilation, {peak:.0f} MB, {margin:+.0f} nats against the truth")
+
+
+def ragged(_):
+    truth = om.POMDP([0.5, 0.5], [[[0.9, 0.1], [0.2, 0.8]]], [[0.7, 0.2, 0.1], [0.1, 0.3, 0.6]])
+    short, long = (
+        om.simulate(truth, episodes=count, horizon=length, key=jax.random.key(FIRST_SEED))
+        for count, length in ((1000, 10), (1, 1000))
+    )
+    for name, data in {"short": short, "long": long, "both": short + long}.items():
+        seconds = [fitted(data, FIRST_SEED + turn, states=2)[1] for turn in range(6)]
+        print(f"{name}: {np.median(seconds[1:]):.3f} s once compiled")
+
+
+def speed(data):
+    truth = random_model(np.random.default_rng(FIRST_SEED), 8, 8)
+    drawn = om.simulate(truth, episodes=5000, key=jax.random.key(FIRST_SEED))
+    for name, log, size, turns in (("mvad", data, 5, 3), ("8 states", drawn, 8, 1)):
+        fitted(log, 0, states=size, iterations=60)
+        for seed in range(FIRST_SEED, FIRST_SEED + turns):
+            print(
+                "{}: {:.2f} in {:.2f} s".format(name, *fitted(log, seed, states=size)), flush=True
+            )
+
+
+PARTS = {"random": random_models} | {
+    part.__name__: part
+    for part in (mvad, race, coverage, entries, states, channels, columns, ragged, speed)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
@@ -97,7 +194,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("--table", help="the mvad log, with columns episode and observation")
     options = parser.parse_args()
-    if options.part in ("mvad", "race") and not options.table:
+    if options.part in ("mvad", "race", "speed") and not options.table:
         parser.error(f"{options.part} needs --table")
-    columns = {"episode": "episode", "observation": "observation"}
-    PARTS[options.part](options.table and om.read_episodes(options.table, **columns))
+    names = {"episode": "episode", "observation": "observation"}
+    PARTS[options.part](options.table and om.read_episodes(options.table, **names))

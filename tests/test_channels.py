@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import omle_jax as om
+from omle_jax.inference.residuals import too_few_states
 from omle_jax.model.family import rows_of, with_rows
 from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import with_task
+from omle_jax.model.spaces import Spaces
 
 LABELS = {"mood": ["bad", "good"], "diet": ["low", "usual", "high"]}
 
@@ -107,3 +109,22 @@ def test_channels_are_drawn_side_by_side():
     alone = om.plots.emission(model, channel="mood")
     assert [text.get_text() for text in alone.get_xticklabels()] == LABELS["mood"]
     plt.close("all")
+
+
+def test_channels_are_fitted_with_blanks_left_out():
+    seen = np.array([[[0, 2], [1, -1], [1, 0]], [[-1, 2], [1, 1], [-1, -1]]])
+    spaces = Spaces((), range(1), channels=tuple(LABELS.items()))
+    data = om.Episodes(seen, np.zeros((2, 2), int), np.array([2, 2]), np.array([-1, -1]), spaces)
+    fitted = om.fit(data, states=1, prior={"emission": {"diet": [0, 0, 4]}}, key=jax.random.key(0))
+    np.testing.assert_allclose(fitted.model.emission["mood"], [[1 / 4, 3 / 4]], atol=1e-5)
+    np.testing.assert_allclose(fitted.model.emission["diet"], [[1 / 8, 1 / 8, 6 / 8]], atol=1e-5)
+    assert fitted.bic == pytest.approx(3 * np.log(5) - 2 * fitted.log_likelihood)
+
+
+def test_channels_that_agree_within_a_step_want_more_states():
+    even = np.full((2, 2, 2), 0.5)
+    tied = om.POMDP([0.5, 0.5], even, {"a": np.eye(2), "b": [[0.8, 0.2], [0.2, 0.8]]})
+    apart = om.POMDP([0.5, 0.5], even, {"a": even[0], "b": even[0]})
+    data = om.simulate(tied, episodes=200, horizon=4, key=jax.random.key(0))
+    assert too_few_states(apart, data)
+    assert not too_few_states(tied, data)

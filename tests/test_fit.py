@@ -73,11 +73,36 @@ def test_one_iteration_is_hmmlearns_em_step():
     np.testing.assert_allclose(ours.emission, peer.emissionprob_, atol=1e-5)
 
 
-@pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()], ids=["adam", "lbfgs"])
-def test_gradient_ascent_reaches_the_same_optimum(fitted, optimizer):
-    climbed = om.fit(DATA, states=2, key=KEY, optimizer=optimizer, restarts=3)
+OPTIMIZERS = {
+    "lbfgs": optax.lbfgs(),
+    "lookahead": optax.lookahead(optax.adam(0.1), 5, 0.5),
+    "multi_steps": optax.MultiSteps(optax.adam(0.1), 2),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_gradient_ascent_reaches_the_same_optimum(fitted, name):
+    climbed = om.fit(DATA, start=TRUTH, key=KEY, optimizer=OPTIMIZERS[name])
     assert climbed.log_likelihood == pytest.approx(fitted.log_likelihood, abs=0.1)
     assert climbed.log_likelihood == pytest.approx(score(climbed.model), abs=0.01)
+
+
+FROZEN = optax.multi_transform(
+    {True: optax.adam(0.1), False: optax.set_to_zero()},
+    {"initial": False, "transition": True, "emission": True},
+)
+
+
+@pytest.mark.parametrize("how", [{"restarts": 16}, {"prior": 1.0}, {"optimizer": FROZEN}])
+def test_a_start_keeps_its_zeros_and_the_rows_that_no_episode_informs(how):
+    unused = [[0.95, 0.05], [0.7, 0.3]]
+    start = om.POMDP([0.5, 0.5], [[[0.8, 0.2], [0, 1]], unused], TRUTH.emission, horizon=8)
+    data = om.Episodes.from_sequences(DATA.observations, 0 * DATA.actions, action_labels=2)
+    result = om.fit(data, start=start, key=KEY, **how)
+    assert result.model.transition[0, 1, 0] == 0
+    assert result.log_likelihood > score(start, data) + 1
+    np.testing.assert_allclose(result.model.transition[1], 0.5 if "prior" in how else unused, 1e-5)
+    assert (result.model.initial[0] == 0.5) == ("optimizer" in how)
 
 
 def test_known_and_forbidden_entries_do_not_move():
@@ -87,6 +112,8 @@ def test_known_and_forbidden_entries_do_not_move():
     np.testing.assert_array_equal(result.model.emission, TRUTH.emission)
     assert not np.asarray(result.model.transition)[:, 1, 0].any()
     assert result.log_likelihood > score(family())
+    assert result.free_parameters == 3  # the first state, and staying in state 0 under each action
+    assert result.bic == pytest.approx(3 * np.log(3600) - 2 * result.log_likelihood)
 
 
 def test_weights_count_episodes_and_a_prior_adds_counts():
@@ -94,6 +121,19 @@ def test_weights_count_episodes_and_a_prior_adds_counts():
     result = om.fit(data, states=1, key=KEY, weights=[3, 1, 0], prior={"emission": [0, 0, 2]})
     np.testing.assert_allclose(result.model.emission, [[0.6, 0.2, 0.2]], atol=1e-5)
     assert result.log_likelihood == pytest.approx(6 * np.log(0.6) + 2 * np.log(0.2), rel=1e-5)
+    chosen = om.choose_states(data, states=[1], key=KEY, weights=[3, 1, 0])
+    right = 2 * np.log(8) - 2 * (6 * np.log(0.75) + 2 * np.log(0.25))
+    assert chosen.scores[1] == pytest.approx(right, rel=1e-5)
+
+
+@pytest.mark.parametrize("given", ["states", "start"])
+def test_a_first_observation_that_the_log_lacks_pays_nothing(given):
+    data = om.Episodes.from_sequences([[-1, 1, 1, 1], [-1, 1, 0, 1]])
+    start = {"start": om.POMDP([1], [[[1]]], [[0.5, 0.5]]), "restarts": 16}
+    model_class = {"states": 1, "emission_given": "state"} if given == "states" else start
+    model = om.fit(data, key=KEY, **model_class).model
+    assert model.emission.shape == (1, 2)
+    assert om.plan(model, reward=[0, 1], horizon=3).value == pytest.approx(2.5, rel=1e-5)
 
 
 def test_a_users_family_is_fitted():
@@ -105,7 +145,7 @@ def test_a_users_family_is_fitted():
 
 def test_a_start_outside_the_simplex_is_never_chosen():
     result = om.fit(om.Episodes.from_sequences([[1] * 9 + [0]]), family=Coin(), key=KEY)
-    np.testing.assert_allclose(result.model.emission, [[0.1, 0.9]], atol=1e-3)
+    np.testing.assert_allclose(result.model.emission, [[0.1, 0.9]], atol=1e-5)
 
 
 def test_one_repeated_symbol_and_an_action_never_taken():
@@ -148,6 +188,29 @@ def test_starts_compete_on_a_sample_of_a_large_log(fitted, monkeypatch):
     assert om.fit(DATA, states=2, key=KEY).log_likelihood == pytest.approx(
         fitted.log_likelihood, abs=0.05
     )
+
+
+def test_without_states_the_number_is_found(fitted):
+    found = om.fit(DATA, key=KEY)
+    assert found.model.states == 2
+    assert found.log_likelihood == pytest.approx(fitted.log_likelihood, abs=0.05)
+    assert "chose 2 of 1 to 3 states" in found.status
+
+
+def test_the_status_says_when_more_states_are_wanted(fitted):
+    assert "more states" in om.fit(DATA, states=1, key=KEY).status
+    assert "more states" not in fitted.status
+
+
+def test_fitting_cannot_be_traced():
+    for call in (
+        lambda key: om.fit(DATA, states=2, key=key),
+        lambda key: om.choose_states(DATA, states=[2], key=key),
+        lambda key: om.cautious(DATA, states=2, key=key),
+        lambda key: om.fit(DATA, states=2, key=KEY),
+    ):
+        with pytest.raises(ValueError, match="cannot be traced"):
+            jax.jit(call)(KEY)
 
 
 def test_the_number_of_states_is_chosen():

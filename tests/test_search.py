@@ -1,5 +1,7 @@
 """The search over the confidence set, on cases whose argmax is known."""
 
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from scipy.optimize import brentq
 from scipy.stats import chi2
 
 import omle_jax as om
+from omle_jax.model.spaces import Spaces
 
 KEY = jax.random.key(0)
 
@@ -100,7 +103,7 @@ def test_an_interval_is_the_likelihood_ratio_interval(model_class):
     data = bandit((30, 100))
     policy = om.Policy.uniform(data.spaces, 1)
     interval = om.value_interval(data, policy, reward=[0, 1], level=0.9, key=KEY, **model_class)
-    # A coin's first observation pays too, though the log does not show it.
+    # A user's own family says what is seen, so a coin's first observation pays too.
     paid = 2 if "family" in model_class else 1
     expected = [paid * bernoulli_bound(30, 100, chi2.ppf(0.9, 1) / 2, side) for side in (-1, 1)]
     np.testing.assert_allclose([interval.low, interval.high], expected, atol=0.003 * paid)
@@ -112,6 +115,29 @@ def test_an_interval_is_wide_for_an_action_that_the_log_never_took():
     interval = om.value_interval(bandit((30, 100)), om.Policy.from_actions(spaces, [1]), **BANDIT)
     assert interval.low < 0.01
     assert interval.high > 0.99
+
+
+def test_intervals_and_caution_without_a_horizon():
+    data, task = bandit((60, 100), (4, 5), (10, 40)), {"discount": 0.9, "cost": [0.1, 0.1, 0]}
+    found = om.cautious(data, horizon=math.inf, **task, **BANDIT)
+    assert found.policy.horizon == math.inf
+    interval = om.value_interval(data, found.policy, **task, **BANDIT)
+    ends = [bernoulli_bound(60, 100, chi2.ppf(0.95, 1) / 2, side) for side in (-1, 1)]
+    np.testing.assert_allclose(
+        [interval.low, interval.high], 10 * (np.array(ends) - 0.1), atol=0.03
+    )
+    assert found.value == pytest.approx(interval.low, abs=0.02)
+
+
+def test_an_interval_with_rewards_by_channel():
+    single = bandit((30, 100))
+    seen = np.stack([single.observations, single.observations[::-1]], -1)
+    spaces = Spaces((), range(1), channels=(("won", range(2)), ("other", range(2))))
+    data = om.Episodes(seen, single.actions, single.steps, single.endings, spaces)
+    policy = om.Policy.uniform(spaces, 1)
+    interval = om.value_interval(data, policy, states=1, reward={"won": {1: 1.0}}, key=KEY)
+    ends = [bernoulli_bound(30, 100, chi2.ppf(0.95, 1) / 2, side) for side in (-1, 1)]
+    np.testing.assert_allclose([interval.low, interval.high], ends, atol=0.003)
 
 
 def test_the_cautious_policy_avoids_a_lucky_arm():

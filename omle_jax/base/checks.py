@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from omle_jax.base.arrays import float_type, is_traced
+from omle_jax.base.compilation import under_jit
 from omle_jax.base.memory import memory_limit
 
 MAX_HORIZON = 100_000
@@ -67,7 +68,7 @@ def check_key(key: Any) -> jax.Array:
 
 def check_concrete(name: str, instead: str, *arguments: Any) -> None:
     """Refuse a call that runs on the host if an argument is traced; `instead` says what to use."""
-    if is_traced(arguments):
+    if under_jit() or is_traced(arguments):
         raise ValueError(f"{name} cannot be traced by jit, vmap or grad; {instead}")
 
 

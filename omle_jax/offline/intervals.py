@@ -1,6 +1,7 @@
 """How good a policy may be, judged from a fixed log, and the policy whose worst case is best."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from omle_jax.base.checks import check_concrete, normal_quantile
 from omle_jax.base.display import Summarised
 from omle_jax.families.base import Parameters
 from omle_jax.model.episodes import Episodes
+from omle_jax.model.family import rows_of, with_rows
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Horizon, Policy, check_policy
 from omle_jax.model.pomdp import POMDP, EmissionGiven, Reward
@@ -19,7 +21,7 @@ from omle_jax.planning.evaluation import host_value, padded_controller
 from omle_jax.planning.solver import sized_plan
 from omle_jax.search.goals import FixedPolicy
 
-_CANDIDATES = 5
+_CANDIDATES, _MOST_NODES = 5, 256
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -139,6 +141,10 @@ def cautious(
         if planned.value <= max(c.value for c in candidates) + 1e-3 * allowed.objective.scale:
             break
         policy = planned.policy
+        if policy.horizon == math.inf and policy.nodes > _MOST_NODES:
+            # Telling the models apart for ever takes too many nodes, so plan for their mean.
+            mean = jax.tree.map(lambda *tables: np.mean(tables, 0), *map(rows_of, worst_cases))
+            policy = sized_plan(with_rows(worst_cases[0], mean)).policy
     return max(candidates, key=lambda candidate: candidate.value)
 
 

@@ -1,6 +1,7 @@
 """Choosing the number of hidden states."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -86,12 +87,17 @@ def choose_states(
 def fit_any_size(
     family_with: Callable[[int], Family], log: Log, settings: Settings, rng: np.random.Generator
 ) -> Fit:
-    """Add one state after another, each fit starting from the last, while BIC improves."""
+    """Add one state after another, each fit starting from the last, while they pay their way.
+
+    A parameter costs ln ln n nats for n observed steps (Hannan and Quinn, 1979). That is still
+    twice what fitting noise gains, whereas BIC's ln(n) / 2 passes over real states.
+    """
+    price = math.log(math.log(max(log.observed(), 16)))
     rough = dataclasses.replace(settings, tolerance=10 * settings.tolerance, patience=1)
     best = last = _grown(family_with(1), log, rough, rng, None)
     for size in range(2, MOST_STATES + 1):
         last = _grown(family_with(size), log, rough, rng, last)
-        best = min(best, last, key=lambda fit: fit.bic)
+        best = max(best, last, key=lambda fit: fit.log_likelihood - price * fit.free_parameters)
         if best is not last:
             unexplained = sharding.largest(log.mesh, int(misses_patterns(best, log)))[0]
             if not unexplained or size >= best.model.states + _LOOK_AHEAD:
@@ -100,8 +106,8 @@ def fit_any_size(
     start = family.layout.pack(jax.device_get(rows_of(best.model)))
     fit = reported(family, log, best_fits(family, log, settings, rng, [start]))
     if best is last:
-        return noted(fit, f"BIC was still improving at the limit of {size} states; pass states=")
-    return noted(fit, f"BIC chose {best.model.states} of 1 to {size} states")
+        return noted(fit, f"more states still helped at the limit of {size}; pass states=")
+    return noted(fit, f"chose {best.model.states} of 1 to {size} states")
 
 
 def _grown(

@@ -42,13 +42,14 @@ def fit(
 ) -> Fit:
     """The model that makes the episodes likeliest.
 
-    By default this is EM from a batch of random starts, in which starts that fall
+    By default this is EM from a batch of informed and random starts, in which starts that fall
     behind are replaced by split-and-merge moves on the leaders.
 
     Args:
         data: The episodes.
         key: A JAX key. The same key gives the same fit on the same device.
-        states: The number of hidden states. Left out, states are added while BIC improves.
+        states: The number of hidden states. Left out, states are added, up to 32, while they gain
+            more than the Hannan–Quinn criterion charges for them.
         stationary: False gives every step its own tables.
         emission_given: "state", "action" or "move". Left out: "move" if rewards are symbols, else
             "state" if the first observation is seen, else "action".
