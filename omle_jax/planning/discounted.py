@@ -29,6 +29,9 @@ from omle_jax.planning.sampling import (
 OPTIMISM = 1, 0.1, 0.01
 # A sweep ends at this depth, or where no more than this share of the gap is left to gain.
 DEEPEST, LEFT_OUT = 100, 0.1
+# Closing a graph with this many values costs more than a sweep, so it waits for as long as backups
+# alone gain this share of the gap.
+LARGE, QUICK_GAIN = 50_000, 0.1
 # A larger controller must be better by this share of the gap.
 WORTH_NODES = 1e-3
 
@@ -76,6 +79,8 @@ class DiscountedBounds:
         fitting = max(int(self._most_beliefs / self._depth), 2)
         fronts = self._forward(min(width, fitting))
         self._depth = DEEPEST if self._ended else max(len(fronts), (self._depth + len(fronts)) // 2)
+        if self._graph.error > self._gap() / 10:
+            self._graph = self._graph.evaluated(max(self._gap() / 1000, self._exact), self._check)
         old = self._graph
         graph = old.reached(np.arange(len(old.links)))  # a copy, since `old` may be the best
         for front in reversed(fronts):
@@ -119,6 +124,9 @@ class DiscountedBounds:
         enough = (before + grown) / 2 - max(min(error, old.error) / 10, self._exact)
         unclosed = graph.reached(graph.best(beliefs))
         self._consider(unclosed)
+        fits = len(unclosed.links) < min(2 * (len(beliefs) - len(old.links)), self._most_beliefs)
+        if fits and unclosed.vectors.size > LARGE and QUICK_GAIN < (grown - before) / gap < 0.9:
+            return unclosed
 
         closed = graph.relinked(beliefs, weight, check)
         closed = closed.evaluated(error, check, lambda g: self._earned(g) < enough - gap / 20)
@@ -127,8 +135,7 @@ class DiscountedBounds:
             looped = graph.looped(beliefs).evaluated(error, check)
             self._consider(looped)
             closed = max(closed, looped, key=lambda g: (g.error < np.inf, self._earned(g)))
-        most = min(2 * (len(beliefs) - len(old.links)), self._most_beliefs)
-        return unclosed if self._earned(closed) < enough and len(unclosed.links) < most else closed
+        return unclosed if fits and self._earned(closed) < enough else closed
 
     def _forward(self, width: int) -> list[Front]:
         step, graph, rng, most = self._step, self._graph, self._rng, self._most_beliefs

@@ -71,12 +71,16 @@ class Problem:
 
 
 def _widened(model: POMDP) -> POMDP:
-    """NumPy tables in float64, with rows that sum to 1 there: float32's leak over many steps."""
+    """NumPy tables in float64, with rows that sum to 1 there: float32's leak over many steps.
+
+    The transitions are left for `make_step`, which may keep only those that are not 0.
+    """
 
     def wide(table: Any) -> np.ndarray:
         return np.asarray(table, np.float64 if np.size(table) <= _COPIED_UP_TO else None)
 
-    model = jax.tree.map(wide, model)
+    transition = np.asarray(model.transition)
+    model = jax.tree.map(wide, replaced(model, transition=None))
     rows = {name: getattr(model, name) for name in ("initial", "emission", "first_emission")}
     rows = jax.tree.map(lambda table: table / table.sum(-1, np.float64, keepdims=True), rows)
-    return replaced(model, **rows)
+    return replaced(model, transition=transition, **rows)
