@@ -155,7 +155,7 @@ def test_the_search_finds_a_switch():
           for row in actions]  # fmt: skip
     seen = np.array(on) * np.pad(actions == 3, [(0, 0), (1, 0)])
     tree, fitted, graph = searched(om.Episodes.from_sequences(seen.astype(int), actions))
-    assert contexts.entropy(tree, fitted) == 0
+    assert contexts.log_likelihood(tree, fitted) == 0
     assert len(graph.seen) <= 5
 
 

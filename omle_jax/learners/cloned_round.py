@@ -1,6 +1,5 @@
 """One round with cloned states: refit, put some further memories on trial, and plan."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -25,9 +24,7 @@ _TRIALS = 4  # memories planned for in a round
 _PROMISE = 0.02  # a trial that promises less is about a row that has been tried
 # Support counts up to this many nats, so that one near miss does not crowd out all other trials.
 _MOST_SUPPORT = 2.0
-# There is always another memory to hope in. So that regret does not grow in step with the episodes,
-# only a share _BOLD / √episodes of the rounds hope in full, and the others by the factor _MILD.
-_BOLD, _MILD = 4.0, 0.15
+_MILD = 0.15  # the share of the hope in trials that is left in a round that is not bold
 # An episode's soft choices may cost about this share of what is hoped for, and at most this much.
 _SOFT, _SOFTEST = 0.3, 0.03
 
@@ -55,13 +52,13 @@ class Plan(NamedTuple):
         return float(self.quality[0, 0, 0])
 
 
-def proposal(learner: Any, now: Clones, beta: float, size: int, rng: Rng) -> Proposal:
+def proposal(learner: Any, now: Clones, beta: float, bold: bool, size: int, rng: Rng) -> Proposal:
     """`size` episodes of the learner's rule of exploration."""
     graph, view = now.graph, tilts.outlook(now.task, now.tree, now.fitted, now.graph)
     fit = Plan(graph, action_values(graph, view, tilts.untilted(graph, view, view.worst)))
     epsilon, weights, temperature = 0.0, np.ones(1), 1e-9
     if learner.exploration == "optimistic":
-        plans, weights = _optimistic(now, view, fit, beta, rng)
+        plans, weights = _optimistic(now, view, fit, beta, 1.0 if bold else _MILD, rng)
         # Episodes differ, and so try more, at a loss that is small beside what is hoped for.
         hoped = max(plans[0].value - fit.value, 0)
         temperature += min(_SOFT * hoped, _SOFTEST) / now.task.horizon
@@ -101,16 +98,13 @@ def recommendation(now: Clones) -> Recommendation:
 
 
 def _optimistic(
-    now: Clones, view: Outlook, fit: Plan, beta: float, rng: Rng
+    now: Clones, view: Outlook, fit: Plan, beta: float, boldness: float, rng: Rng
 ) -> tuple[list[Plan], np.ndarray]:
     """The plans of the trials that promise more than the fit's own structure, and by how much.
 
     A model with a further memory fits at least as well, so the confidence set holds all of them.
     The one that promises most is often not the one that matters, so they share the round.
     """
-
-    episodes = now.tree.weight[now.tree.levels[0]].sum()
-    boldness = 1 if rng.random() < _BOLD / math.sqrt(episodes) else _MILD
 
     def plan(graph: Graph, visits: np.ndarray | None = None) -> Plan:
         tilt = tilts.optimistic(graph, view, fit.quality, beta, rng, visits, boldness)

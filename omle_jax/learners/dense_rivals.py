@@ -10,18 +10,32 @@ from typing import Any, NamedTuple
 import jax
 
 from omle_jax.base.arrays import replaced
-from omle_jax.families.cloned.contexts import entropy, log_evidence
+from omle_jax.families.cloned.contexts import log_evidence, log_likelihood
 from omle_jax.learners.cloned_round import Clones
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.episodes import Episodes
 
 _SIZES = 2, 4, 8, 12  # each costs seconds to compile
 _FIRST, _SPACING = 8, 1.5  # the episodes at the first contest, and their growth until the next
-_REFITS = 3  # of 16 EM steps each: enough to follow that growth
 # Clones that leave less than this to chance, in nats a step, leave dense tables nothing to win.
 _LEAST_ENTROPY = 0.25
 # Of an emission table. More would take minutes to fit, and more episodes than a run has.
 _MOST_ENTRIES = 200_000
+
+
+class Terms(NamedTuple):
+    """Of a contest: the refits, and the share of each form's Occam penalty that counts."""
+
+    refits: int
+    dense: float
+    cloned: float
+
+
+# Between rounds the evidence decides, and a few refits follow the growing data.
+PLAYING = Terms(3, 1.0, 1.0)
+# A recommendation needs the model that predicts best, which evidence is slow to admit, as BIC is
+# beside AIC. Most of all for dense tables, whose penalty counts their hidden states as observed.
+RECOMMENDING = Terms(10, 0.3, 0.5)
 
 
 class Rivals(NamedTuple):
@@ -43,22 +57,26 @@ def due(rivals: Rivals, data: Episodes) -> bool:
     return len(data) >= max(_FIRST, _SPACING * rivals.episodes)
 
 
-def contest(learner: Any, rivals: Rivals, clones: Clones, data: Episodes, key: jax.Array) -> Rivals:
+def contest(
+    learner: Any, rivals: Rivals, clones: Clones, data: Episodes, key: jax.Array, terms: Terms
+) -> Rivals:
     """Refit ever larger tables until one is no better than the last, and choose among them all."""
     states, scores = dict(rivals.states), {}
     labels, actions = len(data.spaces.observations), len(data.spaces.actions)
     rewards = clones.task.spaces.rewards or clones.tree.edges.rewards or (0,)
-    for size in _SIZES if entropy(clones.tree, clones.fitted) > _LEAST_ENTROPY else ():
+    likelihood = log_likelihood(clones.tree, clones.fitted)
+    cloned = _tempered(likelihood, log_evidence(clones.tree, clones.fitted), terms.cloned)
+    for size in _SIZES if -likelihood > _LEAST_ENTROPY * clones.tree.weight.sum() else ():
         if size**2 * actions * labels * len(rewards) > _MOST_ENTRIES:
             break
         dense = replaced(learner, states=size)
         state = states[size] if size in states else dense.init(clones.task, key=key)
-        states[size], scores[size] = dense.refitted(_caught_up(dense, state, data), _REFITS)
+        states[size], evidence = dense.refitted(_caught_up(dense, state, data), terms.refits)
+        scores[size] = _tempered(states[size].memory.fits.log_likelihood[0], evidence, terms.dense)
         if scores[size] < max(scores.values()):
             break
     best = max(scores, key=scores.__getitem__, default=None)
-    wins = best is not None and scores[best] > log_evidence(clones.tree, clones.fitted)
-    return Rivals(len(data), states, best if wins else None)
+    return Rivals(len(data), states, best if best and scores[best] > cloned else None)
 
 
 def proposal(learner: Any, rivals: Rivals, data: Episodes) -> tuple[Proposal, Rivals]:
@@ -79,6 +97,10 @@ def recommendation(learner: Any, rivals: Rivals) -> Recommendation:
     """That of the winner of a contest that was held on all the episodes."""
     assert rivals.winner is not None
     return replaced(learner, states=rivals.winner).recommend(rivals.states[rivals.winner])
+
+
+def _tempered(likelihood: float, evidence: float, share: float) -> float:
+    return float(likelihood + share * (evidence - likelihood))
 
 
 def _caught_up(dense: Any, state: Any, data: Episodes) -> Any:

@@ -28,6 +28,9 @@ _SEARCHES = 8  # before a recommendation, and where the clones have sat out some
 # A round of clones is this many times shorter than `growth` allows. It costs milliseconds, and
 # each can put only a few memories on trial.
 _SHORT_ROUNDS = 4
+# There is always another memory to hope in. So that regret does not grow in step with the episodes,
+# only a share _BOLD / √episodes of the rounds do so in full.
+_BOLD = 4.0
 
 
 class State(eqx.Module):
@@ -64,15 +67,17 @@ def propose(learner: Any, state: State) -> tuple[Proposal, State]:
     if state.data is None:
         return Proposal([Policy.uniform(state.task.spaces, state.task.horizon)], [1]), state
     data, played, rng = state.data, len(state.data), _generator(state)
+    state = replaced(state, rounds=state.rounds + 1)
     due = dense_rivals.due(state.rivals, data)
     if due or state.rivals.winner is None:
         now, state = _searched(state, 1 if state.rivals.winner is None else _SEARCHES, rng)
-        state = _contested(learner, state, now) if due else state
+        state = _contested(learner, state, now, dense_rivals.PLAYING) if due else state
     if state.rivals.winner is not None:
         proposal, rivals = dense_rivals.proposal(learner, state.rivals, data)
         return proposal, replaced(state, rivals=rivals)
+    beta, bold = _radius(learner, played), rng.random() < _BOLD / math.sqrt(played)
     size = max(1, int(learner.growth * played / _SHORT_ROUNDS))
-    return cloned_round.proposal(learner, now, _radius(learner, played), size, rng), state
+    return cloned_round.proposal(learner, now, beta, bold, size, rng), state
 
 
 def observe(learner: Any, state: State, episodes: Episodes) -> State:
@@ -86,16 +91,20 @@ def recommend(learner: Any, state: State) -> Recommendation:
     if state.data is None:
         return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
     now, state = _searched(state, _SEARCHES, _generator(state))
-    state = _contested(learner, state, now)
+    state = _contested(learner, state, now, dense_rivals.RECOMMENDING)
     if state.rivals.winner is None:
         return cloned_round.recommendation(now)
     return dense_rivals.recommendation(learner, state.rivals)
 
 
-def _contested(learner: Any, state: State, now: cloned_round.Clones) -> State:
+def _contested(
+    learner: Any, state: State, now: cloned_round.Clones, terms: dense_rivals.Terms
+) -> State:
     assert state.data is not None
     key = jax.random.wrap_key_data(state.seed, impl="threefry2x32")
-    return replaced(state, rivals=dense_rivals.contest(learner, state.rivals, now, state.data, key))
+    return replaced(
+        state, rivals=dense_rivals.contest(learner, state.rivals, now, state.data, key, terms)
+    )
 
 
 def _searched(
@@ -111,11 +120,11 @@ def _searched(
         shortlist = tuple(sorted(support, key=support.__getitem__)[-_SHORTLIST:])
     spaces = dataclasses.replace(state.task.spaces, observations=state.data.spaces.observations)
     now = cloned_round.Clones(state.task, spaces, tree, fitted, graph, support)
-    return now, replaced(state, rounds=state.rounds + 1, memories=memories, shortlist=shortlist)
+    return now, replaced(state, memories=memories, shortlist=shortlist)
 
 
 def _radius(learner: Any, played: int) -> float:
-    """The user's β, or the default of a learner that is told its states."""
+    """The user's β, or a few nats that grow slowly."""
     beta = getattr(learner, "beta", None)
     if callable(beta):
         return check_number(f"beta({played})", beta(played))

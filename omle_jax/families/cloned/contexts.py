@@ -100,10 +100,10 @@ def log_evidence(tree: Prefixes, fitted: Contexts) -> float:
     return float(memoryless + fitted.evidence)
 
 
-def entropy(tree: Prefixes, fitted: Contexts) -> float:
-    """What the fit leaves to chance, in nats for each step."""
+def log_likelihood(tree: Prefixes, fitted: Contexts) -> float:
+    """Of the episodes, under each context's own frequencies."""
     left = residue(tree, fitted)
-    return float(-left.counts @ np.log(left.prior / CONCENTRATION) / tree.weight.sum())
+    return float(left.counts @ np.log(left.prior / CONCENTRATION))
 
 
 def residue(tree: Prefixes, fitted: Contexts) -> Residue:

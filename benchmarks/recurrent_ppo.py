@@ -1,0 +1,127 @@
+"""Compare the episodes that recurrent PPO and `OMLE()` need to solve a task.
+
+    pip install sb3-contrib minigrid
+    python benchmarks/growing.py --models FOLDER
+    python benchmarks/recurrent_ppo.py --models FOLDER
+
+PPO runs with each of SETTINGS, and the best on each task is the one compared. Its deterministic
+policy is scored as OMLE's recommendation is. Runs go to OUT/ppo.jsonl and are not repeated, the
+table to OUT/ppo.md and the curves to OUT/ppo.png.
+"""
+
+import argparse
+import itertools
+import time
+from pathlib import Path
+
+import growing
+import gymnasium
+import matplotlib.pyplot as plt
+import numpy as np
+import records
+
+import omle_jax as om
+
+SETTINGS = {
+    "fast": {"learning_rate": 3e-3, "ent_coef": 0.01, "n_steps": 32},
+    "curious": {"learning_rate": 3e-3, "ent_coef": 0.05, "n_steps": 32},
+    "steady": {"learning_rate": 1e-3, "ent_coef": 0.02, "n_steps": 64},
+}
+COPIES = 8
+
+
+def environment(scale):
+    """The task in Gymnasium. MiniGrid's view is one-hot, which suits a network."""
+    if scale.exact:
+        return om.problems.to_gymnasium(scale.env)
+    from minigrid.wrappers import ImgObsWrapper, OneHotPartialObsWrapper
+
+    env = gymnasium.make(scale.env, max_episode_steps=scale.horizon)
+    return gymnasium.wrappers.FlattenObservation(ImgObsWrapper(OneHotPartialObsWrapper(env)))
+
+
+def measure(name, scale, setting, episodes, seed):
+    """Train until two checkpoints in a row are solved, or the episodes are spent."""
+    import torch
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    torch.set_num_threads(1)
+    env, test = (make_vec_env(lambda: environment(scale), COPIES, seed=s) for s in (seed, 0))
+    model = RecurrentPPO(
+        "MlpLstmPolicy", env, batch_size=256, n_epochs=4, seed=seed, device="cpu",
+        policy_kwargs={"lstm_hidden_size": 64, "net_arch": [64]}, **SETTINGS[setting],
+    )  # fmt: skip
+    curve, began = [], time.process_time()
+
+    def played():
+        return sum(map(len, env.env_method("get_episode_rewards")))
+
+    while played() < episodes and sum(score >= scale.solved for _, score in curve[-2:]) < 2:
+        checkpoint = min(max(1.5 * played(), 60), episodes)
+        while played() < checkpoint:
+            model.learn(COPIES * model.n_steps, reset_num_timesteps=False)
+        returns = evaluate_policy(model, test, 100, return_episode_rewards=True)[0]
+        curve.append((played(), scale.of_returns(returns)))
+    return {
+        "problem": name, "setting": setting, "seed": seed, "threshold": scale.solved,
+        "curve": curve, "seconds": time.process_time() - began,
+    }  # fmt: skip
+
+
+def needed(group):
+    """The median episodes to solve, as a number and as text."""
+    median = np.median([growing.episodes_to_solve(r["curve"], r["threshold"]) for r in group])
+    budget = min(result["curve"][-1][0] for result in group)
+    return median, f"{median:,.0f}" if np.isfinite(median) else f"over {budget:,}"
+
+
+def report(out):
+    ours, theirs = (records.read(out / name) for name in ("growing.jsonl", "ppo.jsonl"))
+    names = [name for name in growing.AGAINST_PPO if any(r["problem"] == name for r in theirs)]
+    figure, axes = plt.subplots(
+        1, len(names), figsize=(3.4 * len(names), 2.9), sharey=True, squeeze=False
+    )
+    rows = []
+    for name, ax in zip(names, axes[0], strict=True):
+        own, ppo = ([r for r in runs if r["problem"] == name] for runs in (ours, theirs))
+        groups = [[r for r in ppo if r["setting"] == setting] for setting in SETTINGS]
+        best = min(
+            filter(None, groups),
+            key=lambda group: (needed(group)[0], -np.mean([r["curve"][-1][1] for r in group])),
+        )
+        rows.append([name, needed(own)[1], len(own), needed(best)[1], best[0]["setting"], len(ppo)])
+        for label, group, colour in ("OMLE()", own, "C0"), ("recurrent PPO", ppo, "C1"):
+            lines = [ax.plot(*np.transpose(r["curve"]), colour, alpha=0.6)[0] for r in group]
+            lines[0].set_label(label)
+        ax.set(title=name, xscale="log", xlabel="episodes")
+    axes[0, 0].set_ylabel("score of the policy so far")
+    axes[0, 0].legend(frameon=False)
+    figure.tight_layout()
+    figure.savefig(out / "ppo.png", dpi=110)
+    print(table := records.table(["Task", "OMLE", "Runs", "PPO", "Best setting", "Runs"], rows))
+    (out / "ppo.md").write_text(table + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", type=Path, required=True, help="folder of .POMDP files")
+    parser.add_argument("--problems", nargs="+", default=growing.AGAINST_PPO)
+    parser.add_argument("--settings", nargs="+", default=list(SETTINGS), choices=SETTINGS)
+    parser.add_argument("--seeds", type=int, default=3, help="0 only redraws the report")
+    parser.add_argument("--episodes", type=int, default=30_000, help="the most for one run")
+    parser.add_argument("--out", type=Path, default=records.RESULTS)
+    options = parser.parse_args()
+    known, path = growing.cases(options.models), options.out / "ppo.jsonl"
+    done = {(r["problem"], r["setting"], r["seed"]) for r in records.read(path)}
+    seeds = range(growing.FIRST_SEED, growing.FIRST_SEED + options.seeds)
+    for name, setting, seed in itertools.product(options.problems, options.settings, seeds):
+        if (name, setting, seed) not in done:
+            scale = growing.Scale(known[name][0]())
+            records.append(path, measure(name, scale, setting, options.episodes, seed))
+    report(options.out)
+
+
+if __name__ == "__main__":
+    main()
