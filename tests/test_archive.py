@@ -83,10 +83,15 @@ def examples_2():
     seen = (np.arange(2 * 3201, dtype=np.int32) % 3 - 1).reshape(-1, 2)
     flat = Flat.of_rows(seen, np.ones(2600, np.int32), np.zeros(2600), steps)
     index = RowIndex(
-        ("site", "id"), positions_within(steps + 1).astype(np.int32), np.arange(2001), "int64"
+        (("site", ""), ("day", "date")),
+        positions_within(steps + 1).astype(np.int32),
+        np.arange(2001),
+        "int64",
     )
     data = om.Episodes.from_flat(flat, np.zeros(601, np.int8), model.spaces, None, index)
-    run = Run(policy, model, data[1:3], History([{"round": 0, "states": 1}]))
+    run = Run(
+        policy, model, data[1:3], History([{"round": 0, "states": 1}]), None, "too few states"
+    )
     return {"model": model, "policy": policy, "episodes": data, "run": run}
 
 
@@ -94,7 +99,7 @@ def assert_same(found, expected):
     assert type(found) is type(expected)
     if isinstance(expected, Run):
         assert repr(list(found.history)) == repr(list(expected.history))
-        assert found.value == expected.value
+        assert (found.value, found.status) == (expected.value, expected.status)
         for name in ("policy", "model", "data"):
             assert_same(getattr(found, name), getattr(expected, name))
         return
@@ -127,8 +132,9 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["model", "policy", "episodes", "run"])
-def test_version_1_files_open(kind):
+def test_files_of_every_version_open(kind):
     assert_same(om.load(SAVED / f"{kind}-v1.omle"), examples()[kind])
+    assert_same(om.load(SAVED / f"{kind}-v2.omle"), examples_2()[kind])
 
 
 def test_every_kind_comes_back_the_same(path, tolerance):
@@ -139,6 +145,7 @@ def test_every_kind_comes_back_the_same(path, tolerance):
     ]
     symbols = random_model(0, observations=8, form="move", reward_values=[-1, 0.1], ends=True)
     typed = random_model(0, observation_labels=[1.0, "1", False], action_labels=[0, 1])
+    models.append(random_model(0, first_unseen=True))
     bare = om.Episodes.from_sequences([[0]])
     for thing in (
         *things.values(),
