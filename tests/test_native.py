@@ -20,7 +20,7 @@ from kernel_checks import (
 from log_space import in_log_space, random_case, random_shape
 
 import omle_jax as om
-from omle_jax.base.arrays import take
+from omle_jax.base.arrays import replaced, take
 from omle_jax.inference import native
 from omle_jax.inference.batch import Batch
 from omle_jax.inference.encoding import Coded, encode
@@ -119,3 +119,16 @@ def test_gives_the_same_bits_on_any_number_of_threads_and_can_be_sharded():
         return subprocess.check_output(command, cwd=os.path.dirname(__file__))
 
     assert run("1") == run("2")
+
+
+def test_an_exported_program_does_without_it():
+    (model,), data = random_case(0, 3, 1, **PLAIN, episodes=4)
+
+    @jax.jit
+    def scores(initial):
+        return om.log_likelihood(replaced(model, initial=initial), data)
+
+    assert "omle_likelihood" in scores.lower(model.initial).as_text()
+    exported = jax.export.export(scores)(model.initial)
+    assert "@omle_likelihood" not in exported.mlir_module()
+    np.testing.assert_allclose(exported.call(model.initial), scores(model.initial), 1e-5)

@@ -10,10 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from omle_jax.base.arrays import take
 from omle_jax.inference.encoding import Coded
-from omle_jax.inference.tables import Tables
+from omle_jax.inference.tables import Channel, Tables
+from omle_jax.inference.xla import blocks
 from omle_jax.inference.xla.guards import varying_with
 
 _TARGET = "omle_likelihood"
@@ -77,13 +80,12 @@ def _caller(scores: bool, gradient: bool) -> Any:
         leaves, structure = jax.tree.flatten(tables)
         shapes = [(models,), (models, count * scores)]
         shapes += [(models * gradient, *leaf.shape[2:]) for leaf in leaves]
-        outputs = [jax.ShapeDtypeStruct((sets, *shape), weights.dtype) for shape in shapes]
-        totals, each, *slopes = jax.ffi.ffi_call(_TARGET, outputs)(
+        totals, each, *slopes = _kernel.bind(
             *leaves,
             *jax.tree.leaves(coded),
             weights,
-            first_channels=np.array(tables.first_channels, np.int64).ravel(),
-            channels=np.array(tables.channels, np.int64).ravel(),
+            shapes=tuple((sets, *shape) for shape in shapes),
+            channels=tables.channels,
         )
         return totals, each, structure.unflatten(slopes)
 
@@ -119,3 +121,42 @@ def _caller(scores: bool, gradient: bool) -> Any:
         return result, jax.tree.map(lambda _: True, result)
 
     return call
+
+
+def _called(*arrays: Any, shapes: tuple, channels: tuple[Channel, ...]) -> Any:
+    outputs = [jax.ShapeDtypeStruct(shape, arrays[0].dtype) for shape in shapes]
+    return jax.ffi.ffi_call(_TARGET, outputs)(
+        *arrays,
+        first_channels=np.array([channel.first for channel in channels], np.int64).ravel(),
+        channels=np.array(channels, np.int64).ravel(),
+    )
+
+
+def _imitated(*arrays: Any, shapes: tuple, channels: tuple[Channel, ...]) -> Any:
+    """The same results from the XLA kernel."""
+    sets, scores, gradient = shapes[0][0], 0 not in shapes[1], 0 not in shapes[2]
+
+    def one(*own: Any) -> tuple:
+        tables, coded = Tables(own[0], own[1], own[2], own[3], channels), Coded(*own[4:8])
+        return blocks.run(tables, coded, own[8], scores, gradient, False, not scores)
+
+    wanted = jax.vmap(one)(*(jnp.broadcast_to(array, (sets, *array.shape[1:])) for array in arrays))
+    results = iter(jax.tree.leaves(wanted))
+    return [jnp.zeros(shape, arrays[0].dtype) if 0 in shape else next(results) for shape in shapes]
+
+
+def _lowered(context: Any, *arrays: Any, **sizes: Any) -> Any:
+    """A program that is exported, or meant for another device, cannot call this process's code."""
+    module = context.module_context
+    here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
+    return mlir.lower_fun(_called if here else _imitated)(context, *arrays, **sizes)
+
+
+# A primitive, unlike `jax.lax.platform_dependent`, traces only the side that is compiled.
+_kernel = Primitive(_TARGET)
+_kernel.multiple_results = True
+_kernel.def_impl(_called)
+_kernel.def_abstract_eval(
+    lambda like, *_, shapes, channels: [jax.core.ShapedArray(shape, like.dtype) for shape in shapes]
+)
+mlir.register_lowering(_kernel, _lowered)

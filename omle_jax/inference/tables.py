@@ -25,6 +25,11 @@ class Channel(NamedTuple):
     sizes: tuple[int, int, int]
     digits: tuple[int, int, int]
 
+    @property
+    def first(self) -> "Channel":
+        """The channel before the first action, when there is no reward or ending yet."""
+        return Channel((self.sizes[0], 1, 1), (self.digits[0], 1, 1))
+
 
 class Tables(eqx.Module):
     """An axis of size 1 is shared. The channels' columns stand side by side on the last axes."""
@@ -37,8 +42,8 @@ class Tables(eqx.Module):
 
     @property
     def first_channels(self) -> tuple[Channel, ...]:
-        """The channels before the first action, when there is no reward or ending yet."""
-        return tuple(Channel((c.sizes[0], 1, 1), (c.digits[0], 1, 1)) for c in self.channels)
+        """The channels of `first`."""
+        return tuple(channel.first for channel in self.channels)
 
     @property
     def by_move(self) -> bool:
