@@ -118,5 +118,6 @@ def _expected(transition: Any, emission: Any, paid: Any) -> Any:
         emission = emission.reshape(*emission.shape[:4], -1)
         emission = xp.broadcast_to(emission, (len(emission), *given, paid.shape[-1]))
         by_move = (emission.reshape(-1, *paid.shape[1:]) * paid).sum(-1).reshape(-1, *given)
-    return (transition * by_move).sum(-1)
+    if is_traced(transition, by_move):
+        return (transition * by_move).sum(-1)
     return np.einsum("...t,...t->...", transition, by_move)

@@ -32,6 +32,8 @@ DEEPEST, LEFT_OUT = 100, 0.1
 # Closing a graph with this many values costs more than a sweep, so it waits for as long as backups
 # alone gain this share of the gap.
 LARGE, QUICK_GAIN = 50_000, 0.1
+# Roughly what the last solve takes for each node and state.
+SECONDS_PER_VALUE = 2e-6
 # A larger controller must be better by this share of the gap.
 WORTH_NODES = 1e-3
 
@@ -69,6 +71,10 @@ class DiscountedBounds:
     @property
     def upper_bound(self) -> float:
         return self._upper.bound
+
+    @property
+    def reserve(self) -> float:
+        return SECONDS_PER_VALUE * self._best.vectors.size
 
     def wider(self, width: int, tightens: bool) -> int:
         return math.ceil(width * (1.5 if tightens and width < 128 else 1.2))
@@ -109,9 +115,10 @@ class DiscountedBounds:
         """The best controller, pruned: its policy, exact value, α-vectors and their actions."""
         graph, count = self._best.reached(opening_nodes(self._best, self._opening)), 0
         del self._graph
-        while count != len(graph.links) or graph.error > self._exact:
-            count, graph = len(graph.links), graph.evaluated(self._exact, lambda: None)
-            graph = graph.undominated(opening_nodes(graph, self._opening))
+        error = max(self._exact, 1e-5 * self._gap() * (graph.vectors.size > LARGE))
+        while count != len(graph.links) or graph.error > error:
+            count, graph = len(graph.links), graph.evaluated(error, lambda: None)
+            graph = graph.undominated(opening_nodes(graph, self._opening), 2 * self._exact)
         graph = graph.reached(opening_nodes(graph, self._opening), nearest_first=True)
         policy = cyclic_policy(graph.links, opening_nodes(graph, self._opening), spaces)
         return policy, self._earned(graph), graph.vectors, graph.links[:, 0]

@@ -115,9 +115,9 @@ class PolicyGraph(Nodes):
         replacement = dominators(self.vectors, self.witnesses, 0)[replacement]
         return self._replaced(replacement, self.best(beliefs))
 
-    def undominated(self, starts: np.ndarray) -> "PolicyGraph":
+    def undominated(self, starts: np.ndarray, slack: float) -> "PolicyGraph":
         """The graph without the nodes that another equals in every state. That cannot lose."""
-        replacement = dominators(self.vectors, self.witnesses, 2 * self.error)
+        replacement = dominators(self.vectors, self.witnesses, slack)
         same = (replacement == np.arange(len(replacement))).all()
         return self.reached(starts) if same else self._replaced(replacement, starts)
 

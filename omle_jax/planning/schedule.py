@@ -48,6 +48,10 @@ class Bounds(Protocol):
     def precision(self) -> float:
         """A gap that rounding alone can leave."""
 
+    @property
+    def reserve(self) -> float:
+        """About how many seconds the result will take, once the rounds have ended."""
+
     def wider(self, width: int, tightens: bool) -> int:
         """The width of the round after one of `width`."""
 
@@ -81,14 +85,10 @@ class _Track:
         return min(self.wanted, math.ceil(growth * self.width)) if growth > 0.5 else 0
 
 
-def clock_check(deadline: float) -> Callable[[], None]:
-    """A function that raises `OutOfTime` once `time.monotonic` has passed `deadline`."""
-
-    def check() -> None:
-        if time.monotonic() > deadline:
-            raise OutOfTime
-
-    return check
+def check_clock(deadline: float) -> None:
+    """Raise `OutOfTime` once `time.monotonic` has passed `deadline`."""
+    if time.monotonic() > deadline:
+        raise OutOfTime
 
 
 def refine(
@@ -121,12 +121,13 @@ def refine(
     while gap() > allowed() or not tracks[0].width:
         report()
         began, before, spent = time.monotonic(), gap(), sum(track.spent for track in tracks)
-        able = [track for track in tracks if track.next_width(deadline - began)]
+        left = deadline - began - bounds.reserve
+        able = [track for track in tracks if track.next_width(left)]
         if not able:
             stop = Stop.TIME if any(track.patience for track in tracks) else Stop.SIZE
             break
         track = max(able, key=lambda t: (t.spent < LEAST_SHARES[t.tightens] * spent, t.rate))
-        width = track.next_width(deadline - began)
+        width = track.next_width(left)
         try:
             room = bounds.tighten(width, allowed() / 2) if track.tightens else bounds.improve(width)
         except OutOfTime:

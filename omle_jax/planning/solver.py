@@ -20,10 +20,7 @@ from omle_jax.model.spaces import Labels
 from omle_jax.planning.budgets import size_budget, time_budget
 from omle_jax.planning.finite import FiniteBounds
 from omle_jax.planning.problem import Problem
-from omle_jax.planning.schedule import Stop, clock_check, refine
-
-# With no horizon, this share of the time is kept for solving the controller exactly.
-_LAST_SOLVE = 0.1
+from omle_jax.planning.schedule import Stop, check_clock, refine
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -86,11 +83,14 @@ def plan(
     check_concrete("plan", "plan outside, then use evaluate", model)
     tolerance, budget = check_number("tolerance", tolerance), time_budget(model, seconds)
     widest, memory = size_budget(model, beliefs)
-    deadline = began + budget * (1 if model.horizon else 1 - _LAST_SOLVE)
+    deadline = began + budget
+
+    def check() -> None:
+        check_clock(deadline - bounds.reserve)
 
     # The products are too small to gain from threads, whose spinning is slow on a busy host.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        problem, check = Problem(model), clock_check(deadline)
+        problem = Problem(model)
         if model.horizon is None:
             from omle_jax.planning.discounted import DiscountedBounds
 
