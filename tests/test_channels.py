@@ -105,7 +105,7 @@ def test_channels_are_drawn_side_by_side():
     plt = pytest.importorskip("matplotlib.pyplot")
     model = clinic()
     drawn = om.plots.emission(model).images[0].get_array()
-    np.testing.assert_array_equal(drawn[:, 3:], model.emission["diet"])
+    np.testing.assert_array_equal(drawn[:, 2:], model.emission["diet"])
     alone = om.plots.emission(model, channel="mood")
     assert [text.get_text() for text in alone.get_xticklabels()] == LABELS["mood"]
     plt.close("all")

@@ -53,6 +53,8 @@ class ObservableOperators(Summarised, eqx.Module):
                 f"cover only {most}"
             )
         owners = ("the data", "the model")
+        if data.spaces.channels:
+            raise ValueError("operators take no channels; log_likelihood scores such episodes")
         seen = match("observation", data.spaces.observations, self.spaces.observations, owners)
         taken = match("action", data.spaces.actions, self.spaces.actions, owners)
         # An observation is a row of weights: one-hot if it was seen, and all ones if not.

@@ -1,7 +1,5 @@
 """The tabular POMDP."""
 
-import dataclasses
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -11,15 +9,19 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import is_traced, replaced
-from omle_jax.base.checks import as_distributions, as_table, check_discount, check_horizon
+from omle_jax.base.checks import as_table, check_discount, check_horizon
 from omle_jax.base.display import Summarised
+from omle_jax.model.probabilities import (
+    EMISSION_AXES as EMISSION_AXES,
+    by_channel,
+    by_symbol,
+    probabilities,
+)
 from omle_jax.model.rewards import Reward as Reward, by_observation, cost_table
 from omle_jax.model.shapes import Shapes
 from omle_jax.model.spaces import Labels, Spaces, as_label, as_labels, as_reward_values, show
 
 EmissionGiven = Literal["state", "action", "move"]
-
-EMISSION_AXES = {"state": "SO", "action": "ASO", "move": "ASSO"}
 
 
 class POMDP(Summarised, eqx.Module):
@@ -106,13 +108,13 @@ class POMDP(Summarised, eqx.Module):
             raise ValueError("hidden_reward cannot be combined with reward or reward_values")
         shapes = Shapes(None if horizon is None else check_horizon(horizon))
         tables = {
-            "initial": _probabilities("initial", initial, shapes, "S"),
-            "transition": _probabilities("transition", transition, shapes, "ASS", 0),
+            "initial": probabilities("initial", initial, shapes, "S"),
+            "transition": probabilities("transition", transition, shapes, "ASS", 0),
         }
         # The observations' labels are not known until the emissions have been read.
         actions = as_labels("action_labels", action_labels, shapes.sizes["A"])
         spaces = Spaces((), actions, _emitted_rewards(reward_values), bool(ends))
-        read = _by_channel if isinstance(emission, Mapping) else _by_symbol
+        read = by_channel if isinstance(emission, Mapping) else by_symbol
         self.spaces, tables["emission"], tables["first_emission"] = read(
             emission, first_emission, observation_labels, emission_given, spaces, shapes
         )
@@ -270,62 +272,6 @@ def _cut(model: POMDP, name: str, horizon: int) -> Any:
         return table[: horizon + extra] if longer else table
 
     return jax.tree.map(cut, tables)
-
-
-def _probabilities(
-    name: str, values: Any, shapes: Shapes, axes: str, extra_steps: int | None = None
-) -> Any:
-    table = as_table(name, values)
-    shapes.check(name, table, axes, extra_steps)
-    return as_distributions(name, table)
-
-
-def _by_symbol(
-    emission: Any, first: Any, labels: Any, given: str, spaces: Spaces, shapes: Shapes
-) -> tuple[Spaces, Any, Any]:
-    """The spaces, emission and first emission of a model without channels."""
-    emission = _probabilities("emission", emission, shapes, EMISSION_AXES[given], given == "state")
-    parts = len(spaces.rewards or (0,)) * (1 + spaces.ends)
-    if shapes.sizes["O"] % parts:
-        raise ValueError(
-            f"the last axis of emission has size {shapes.sizes['O']}, but reward_values and "
-            f"ends make it a multiple of {parts}"
-        )
-    shapes.sizes["O"] //= parts
-    if first is not None:
-        first = _probabilities("first_emission", first, shapes, "SO")
-    labels = as_labels("observation_labels", labels, shapes.sizes["O"])
-    return dataclasses.replace(spaces, observations=labels), emission, first
-
-
-def _by_channel(
-    emission: Any, first: Any, labels: Any, given: str, spaces: Spaces, shapes: Shapes
-) -> tuple[Spaces, Any, Any]:
-    """The same for a model with channels."""
-    outcomes = dict(spaces.emitted)
-    names = [name for name in emission if name not in outcomes]
-    if not names or not all(name in emission for name in outcomes):
-        raise ValueError(f"emission must hold a table for each of {['a channel', *outcomes]}")
-    for argument, mapping in (("first_emission", first), ("observation_labels", labels)):
-        if mapping is not None and (not isinstance(mapping, Mapping) or set(mapping) != set(names)):
-            raise ValueError(f"{argument} must be a mapping with the channels {names}")
-    tables, firsts, channels = OrderedDict(), OrderedDict(), []
-    for name in (*names, *outcomes):
-        shapes.sizes.pop("O", None)
-        if name in outcomes:
-            shapes.sizes["O"] = len(outcomes[name])
-        tables[name] = _probabilities(
-            f"emission[{name!r}]", emission[name], shapes, EMISSION_AXES[given], given == "state"
-        )
-        if name in outcomes:
-            continue
-        if first is not None:
-            firsts[name] = _probabilities(f"first_emission[{name!r}]", first[name], shapes, "SO")
-        own = labels and labels[name]
-        channels.append((name, as_labels(f"observation_labels[{name!r}]", own, shapes.sizes["O"])))
-    if len({table.ndim for table in tables.values()}) > 1:
-        raise ValueError("either every channel's emission changes with the step, or none does")
-    return dataclasses.replace(spaces, channels=tuple(channels)), tables, firsts or None
 
 
 def _emitted_rewards(reward_values: Any) -> tuple[float, ...] | None:

@@ -92,9 +92,10 @@ def emission(
             table, symbols = opening_emission(part)[None], _texts(part.spaces.observations)
         else:
             continue
-        tables += [table, np.full((*table.shape[:2], 1), np.nan)]
-        columns += [*(s if name is None else f"{text_of(name)}\n{s}" for s in symbols), " "]
-    ax = draw_panels(ax, np.concatenate(tables[:-1], -1), titles, states, columns[:-1])
+        tables.append(table)
+        columns += [s if name is None else f"{text_of(name)}\n{s}" for s in symbols]
+    dividers = list(itertools.accumulate(table.shape[-1] for table in tables[:-1]))
+    ax = draw_panels(ax, np.concatenate(tables, -1), titles, states, columns, dividers)
     paid = spaces.rewards is not None and not first
     across = "observation" + " and reward" * paid if channel is None else text_of(channel)
     title = "First observation" if first else f"Emissions{when}"

@@ -21,10 +21,11 @@ def draw_panels(
     titles: Sequence[str],
     rows: Sequence[str],
     columns: Sequence[str],
+    dividers: Sequence[int] = (),
 ) -> "Axes":
     """One heat map for each of `tables`, `[panels, rows, columns]`, on one colour scale.
 
-    NaN is left blank.
+    A line is drawn before each of the columns `dividers`.
     """
     count, height, width = tables.shape
 
@@ -50,7 +51,7 @@ def draw_panels(
     pitch_x, pitch_y = width * (1 + GAP / 2 / wide), height * (1 + GAP / tall)
 
     # A table spread over many states would look blank on a scale that ran to 1.
-    top = 1.0 if np.nanmax(tables) >= 0.5 else float(np.nanmax(tables)) or 1.0
+    top = 1.0 if tables.max() >= 0.5 else float(tables.max()) or 1.0
     numbered = wide / width >= 0.36 and tall / height >= 0.2
     for panel, (table, title) in enumerate(zip(tables, titles, strict=True)):
         x, y = panel % across * pitch_x - 0.5, panel // across * pitch_y - 0.5
@@ -59,6 +60,10 @@ def draw_panels(
             table, cmap="Blues", vmin=0, vmax=top, extent=extent, aspect="auto", origin="upper",
             interpolation="nearest",
         )  # fmt: skip
+        for column in dividers:
+            ax.plot(
+                [x + column] * 2, [y, y + height], color="black", linewidth=1, solid_capstyle="butt"
+            )
         if title:
             ax.annotate(
                 title, (x + width / 2, y), (0, 4), textcoords="offset points", ha="center",
