@@ -113,6 +113,6 @@ def _total(stack: Tables, batch: Batch) -> Float[Array, " M"]:
 
 @_total.defjvp
 def _differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    totals, _, gradient = _summed(*primals, gradient=True)
+    totals, _, gradient = _summed(primals[0], primals[1], gradient=True)
     terms = jax.tree.leaves(jax.tree.map(jnp.multiply, gradient, tangents[0]))
     return totals, functools.reduce(jnp.add, (t.reshape(len(t), -1).sum(1) for t in terms))

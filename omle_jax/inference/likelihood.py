@@ -40,27 +40,28 @@ def _in_order(model: POMDP, groups: tuple[Coded, ...], order: Int[Array, " N"] |
     return scores if order is None else scores[order]
 
 
-def _unweighted(tables: Tables, coded: Coded, gradient: bool = False) -> passes.Pass:
+def _unweighted(tables: Tables, coded: Coded, gradient: bool) -> tuple[Array, Any]:
     ones = jnp.ones_like(coded.steps[None], tables.initial.dtype)
-    return passes.run(tables, coded, ones, scores=True, gradient=gradient)
+    result = passes.run(tables, coded, ones, scores=True, gradient=gradient)
+    return jnp.asarray(result.scores)[0], result.gradient
 
 
 @jax.custom_jvp
 def _scores(tables: Tables, coded: Coded) -> Float[Array, " N"]:
-    return take(_unweighted(tables, coded).scores, 0)
+    return _unweighted(tables, coded, gradient=False)[0]
 
 
 @_scores.defjvp
 def _differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Most losses are a sum or a mean, so the pass that gives the scores gives the gradient of
     their sum too. Only unequal cotangents need a second pass."""
-    _, (scores,), of_sum = _unweighted(*primals, gradient=True)
+    scores, of_sum = _unweighted(primals[0], primals[1], gradient=True)
     return scores, linear(_forward, _backward, scores, (*primals, of_sum), tangents[0])
 
 
 def _forward(fixed: tuple[Tables, Coded, Tables], tangent: Tables) -> Float[Array, " N"]:
     tables, coded, _ = fixed
-    return jax.jvp(lambda tables: _unweighted(tables, coded).scores, (tables,), (tangent,))[1][0]
+    return jax.jvp(lambda tables: _unweighted(tables, coded, False)[0], (tables,), (tangent,))[1]
 
 
 def _backward(fixed: tuple[Tables, Coded, Tables], weights: Float[Array, " N"]) -> Tables:

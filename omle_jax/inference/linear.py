@@ -20,12 +20,13 @@ def linear(forward: Callable, backward: Callable, like: Array, fixed: Any, tange
     """
     constants, of_fixed = jax.tree.flatten(fixed)
     inputs, of_tangent = jax.tree.flatten(tangent)
+    unflatten = jax.tree.unflatten
     return _linear.bind(
         like,
         *constants,
         *inputs,
-        forward=lambda c, x: forward(of_fixed.unflatten(c), of_tangent.unflatten(x)),
-        backward=lambda c, y: jax.tree.leaves(backward(of_fixed.unflatten(c), y)),
+        forward=lambda c, x: forward(unflatten(of_fixed, c), unflatten(of_tangent, x)),
+        backward=lambda c, y: jax.tree.leaves(backward(unflatten(of_fixed, c), y)),
         count=len(constants),
     )
 

@@ -47,8 +47,7 @@ def run(tables: Tables, coded: Coded, weights: Any, scores: bool, gradient: bool
     """`passes.run`, without derivatives."""
     kind = jnp.result_type(coded.first, coded.symbols, coded.actions)
     kind = kind if kind in (np.int8, np.int16) else np.dtype(np.int32)
-    codes = (jnp.asarray(leaf, kind) for leaf in (coded.first, coded.symbols, coded.actions))
-    coded = Coded(*codes, jnp.asarray(coded.steps, np.int32))
+    coded = jax.tree.map(jnp.asarray, coded, Coded(kind, kind, kind, np.dtype(np.int32)))
     result = _caller(scores, gradient)(*take((tables, coded, weights), None))
     totals, each, slopes = varying_with((tables.initial, coded.steps, weights), take(result, 0))
     return totals, each if scores else None, slopes if gradient else None
@@ -87,7 +86,7 @@ def _caller(scores: bool, gradient: bool) -> Any:
             shapes=tuple((sets, *shape) for shape in shapes),
             channels=tables.channels,
         )
-        return totals, each, structure.unflatten(slopes)
+        return totals, each, jax.tree.unflatten(structure, slopes)
 
     @call.def_vmap
     def mapped(size: int, batched: list, *arguments: Any) -> tuple:

@@ -76,8 +76,8 @@ def _places(tables: Tables, episode: Coded, step: Array) -> tuple[tuple, tuple]:
     """The indices of a step's transition matrix, and of its emission in each channel."""
     action, codes = episode.actions[step], episode.symbols[step]
     steps, actions = tables.emission.shape[:2]
-    emission = jnp.minimum(step, steps - 1), jnp.minimum(action, actions - 1)
-    emission = tuple(jnp.broadcast_to(index, codes.shape) for index in emission)
+    table = jnp.minimum(step, steps - 1), jnp.minimum(action, actions - 1)
+    emission = (jnp.broadcast_to(index, codes.shape) for index in table)
     return (jnp.minimum(step, len(tables.transition) - 1), action), (*emission, codes)
 
 

@@ -24,8 +24,8 @@ def parameters(tables: Tables) -> tuple[Array, Array, Float[Array, "M rows S"]]:
     models, states = tables.initial.shape
     emission = jnp.swapaxes(tables.emission, -1, -2).reshape(models, -1, states)
     # An empty slot emits the last row, of zeros, and so carries no belief.
-    emission = [emission, jnp.swapaxes(tables.first, 1, 2), jnp.zeros_like(emission[:, :1])]
-    return tables.initial, tables.transition, jnp.concatenate(emission, 1)
+    parts = [emission, jnp.swapaxes(tables.first, 1, 2), jnp.zeros_like(emission[:, :1])]
+    return tables.initial, tables.transition, jnp.concatenate(parts, 1)
 
 
 def forward(
