@@ -27,7 +27,7 @@ class FiniteBounds:
         upper_bound: No policy earns more.
     """
 
-    patience, useful, reserve = 2, 0.05, 0.0
+    patience, useful, reserve = 2, 1.0, 0.0
 
     def __init__(self, problem: Problem, check: Callable[[], None]) -> None:
         self._steps, self._opening, self._check = problem.steps, problem.opening, check
