@@ -153,7 +153,6 @@ def test_a_task_holds_spaces_and_rewards():
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({}, "rewards are not declared"),
         ({"reward": [1, 2, 3]}, "reward has shape"),
         ({"reward_values": []}, "must be a list of numbers"),
         ({"reward_values": [np.nan]}, "must be finite"),

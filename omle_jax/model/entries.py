@@ -63,7 +63,5 @@ def _outcomes(model: POMDP, name: str) -> dict[str, Any]:
     if spaces.channels:
         own, labels = next(pair for pair in spaces.emitted if str(pair[0]) == channel)
         return {"channel": [own], "observation": labels}
-    return {
-        "observation": spaces.observations,
-        **dict(spaces.emitted if kind == "emission" else ()),
-    }
+    outcomes = spaces.emitted if kind == "emission" else ()
+    return {"observation": spaces.observations, **{str(part): own for part, own in outcomes}}

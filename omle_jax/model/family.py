@@ -174,6 +174,7 @@ def blank_model(
     emission_steps = (horizon + (emission_given == "state"),) if horizon else ()
     emits = (*emission_steps, *given[emission_given])
     by_first = first_seen and emission_given != "state"
+    labels: Any
     if spaces.channels is None:
         sizes, labels = [spaces.symbols], spaces.observations
     else:
@@ -186,6 +187,7 @@ def blank_model(
         return np.full(shape, 1 / shape[-1])
 
     emission: Any
+    first: Any
     if spaces.channels is None:
         emission, first = uniform(*emits, *sizes), uniform(count, len(labels))
     else:

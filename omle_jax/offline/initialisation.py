@@ -41,14 +41,14 @@ def clustered_starts(
         sample = take(coded, rng.permutation(len(coded.steps))[:count])
         inside = np.arange(sample.actions.shape[1]) < sample.steps[:, None]
         codes = sample.symbols.reshape(*inside.shape, -1).transpose(2, 0, 1).astype(int)
-        clusters = states + (rng.integers(4) if states <= _MOST_MERGED else 0)
+        clusters = states + (int(rng.integers(4)) if states <= _MOST_MERGED else 0)
         arrived = np.zeros(inside.shape, int)
         arrived[inside] = _k_means(_features(codes, inside, rng), clusters, rng)
         left = np.concatenate([arrived[:, :1], arrived[:, :-1]], axis=1)
-        shape = len(model.spaces.actions), clusters, clusters
-        moves = _counted(shape, sample.actions[inside], left[inside], arrived[inside])
+        square = len(model.spaces.actions), clusters, clusters
+        moves = _counted(square, sample.actions[inside], left[inside], arrived[inside])
         emitted = [
-            _counted((clusters, np.prod(size)), arrived[inside], own[inside])
+            _counted((clusters, int(np.prod(size))), arrived[inside], own[inside])
             for own, (size, _) in zip(codes, shapes, strict=True)
         ]
         initial = _counted((clusters,), arrived[:, 0])
@@ -92,7 +92,7 @@ def _features(codes: np.ndarray, inside: np.ndarray, rng: np.random.Generator) -
     width, step = rng.choice([2, 3, 7, 15, 41]), np.arange(inside.shape[1])
     first, last = np.clip([step - width // 2, step - width // 2 + width], 0, len(step))
     running = np.pad(own.cumsum(1), ((0, 0), (1, 0), (0, 0)))
-    around = (running[:, last] - running[:, first]) / np.float32(last - first)[:, None]
+    around = (running[:, last] - running[:, first]) / (last - first).astype(np.float32)[:, None]
     parts = zip(
         rng.dirichlet(np.ones(3)).tolist(), (own, follows[codes].sum(0), around), strict=True
     )

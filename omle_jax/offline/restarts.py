@@ -103,7 +103,8 @@ def varied(family: Family, parents: Fits, afresh: np.ndarray, rng: np.random.Gen
 
 def device_key(rng: np.random.Generator) -> jax.Array:
     """A key for a compiled search."""
-    return jax.random.wrap_key_data(rng.integers(2**32, size=2, dtype="u4"), impl="threefry2x32")
+    bits = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32))
+    return jax.random.wrap_key_data(bits, impl="threefry2x32")
 
 
 def blank_fits(family: Family, starts: Parameters) -> Fits:

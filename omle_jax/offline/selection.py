@@ -117,7 +117,7 @@ def _grown(
     starts = []
     if smaller is not None:
         order = rng.permutation(smaller.model.states)
-        splits = np.resize(order, (settings.restarts + 1) // 2)
+        splits = np.resize(order, (settings.restarts + 1) // 2).tolist()
         starts = [_split(smaller.model, state, family, rng) for state in splits]
     return reported(family, log, best_fits(family, log, settings, rng, starts))
 

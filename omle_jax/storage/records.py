@@ -163,7 +163,7 @@ def _episodes(record: Record) -> Episodes:
     spaces = read_spaces(record)
     steps = checked(record, "steps", "iu", (None,), 0)
     count, ragged = len(steps), record.get("first") is not None
-    shape = (int(steps.sum()),) if ragged else (count, None)
+    shape: tuple[Any, ...] = (int(steps.sum()),) if ragged else (count, None)
     shape = checked(record, "actions", "i", shape, -1, len(spaces.actions)).shape
     sizes = np.array([len(own) for _, own in spaces.channels or ()] or len(spaces.observations))
     if ragged:
