@@ -142,8 +142,8 @@ class LikelihoodLearner(rounds.Explorer):
         data = episodes if state.data is None else state.data + episodes
         count = state.episodes + int(count)
         wider = widened(task, data, bool(ended), count.bit_length() > state.episodes.bit_length())
-        memory = state.memory if wider.spaces == task.spaces else None
-        return replaced(state, task=wider, memory=memory, data=data, episodes=count)
+        state = replaced(state, data=data, episodes=count)
+        return state if wider.spaces == task.spaces else replaced(state, task=wider, memory=None)
 
     def recommend(self, state: Any) -> Recommendation:
         """The best-fitting model and its plan. Before any episode, uniform play and no model."""

@@ -23,7 +23,6 @@ from omle_jax.search.goals import BestPolicy
 
 _FAILURE_PROBABILITY = 0.05  # the theorems' δ
 _STAGES, _STEPS = 6, 4
-_NEW = [0, 1, -1]
 
 
 class OMLE(LikelihoodLearner):
@@ -78,9 +77,8 @@ class OMLE(LikelihoodLearner):
         family, best = now.family, take(now.fits, 0)
         beta = self._default_radius(family, now.episodes) if now.beta is None else now.beta
         beta = jnp.asarray(beta, best.objective.dtype)
-        softened = jnp.concatenate([now.fits.parameters[1:2], now.leaders[:2]])
-        softened = jax.vmap(family.soften, (0, None))(softened, 0.03)
-        starts = [best.parameters[None], now.leaders[:1], softened, now.starts[np.array(_NEW)]]
+        softened = jax.vmap(family.soften, (0, None))(now.leaders[:2], 0.03)
+        starts = [best.parameters[None], now.leaders[:1], softened, now.starts]
         found = constrained_argmax(
             family, BestPolicy(now.objective), now.batch, best, jnp.concatenate(starts),
             beta, now.key,
@@ -92,7 +90,7 @@ class OMLE(LikelihoodLearner):
         leaders = leaders.at[-1].set(jnp.where(likelier, found.likeliest, leaders[-1]))
         gap = found.reference - found.score
         metrics = {"gap": gap, "beta": beta, "log_likelihood": found.reference}
-        return rounds.Choice(found.parameters, leaders, metrics, found.value, self.hedge)
+        return rounds.Choice(found.parameters, leaders, found.counts, metrics, found.value, self.hedge)
 
     def recommend(self, state: State) -> Recommendation:
         """The best-fitting model, with its plan or the mixture of the episodes' policies."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import AnyArray, contract, namespace, replaced, take
+from omle_jax.base.arrays import AnyArray, choose, contract, namespace, replaced, take
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.model.mixture import mixed
@@ -23,9 +23,11 @@ from omle_jax.search.goals import Objective
 
 FINAL_REFITS = 3  # rounds without episodes, before a recommendation
 LAST_HEDGE = 0.02  # in a recommendation, this decides where the best fit sees no difference
-# A population of 16: the best fits, the last search's leaders, neighbours, and random models.
-_KEPT, LEADERS, _NEIGHBOURS, _RANDOM = 4, 3, 6, 3
-POPULATION = _KEPT + LEADERS + _NEIGHBOURS + _RANDOM
+# What each new start is a neighbour of.
+_FIT_STARTS = ("fit",) * 6 + ("random",) * 3
+_SEARCH_STARTS = "leader", "leader", "fit", "random"
+_KEPT, LEADERS = 4, 3  # the best fits and the last search's best models start the next fit too
+POPULATION = _KEPT + LEADERS + len(_FIT_STARTS)
 _ITERATIONS = 16
 _SAMPLED_BELIEFS, _PASSES = 20, 2
 
@@ -42,8 +44,8 @@ class Rules(NamedTuple):
         odds, plenty: When emissions stop being factored; see `Factored`.
     """
 
-    radius: Any = (1.0, 0.4, 2.5, 1.6)
-    ties: Any = 0.02
+    radius: Any = (1.0, 0.4, 1.5, 3.0)
+    ties: Any = 0.01
     ladder: Any = 0.3
     slack: Any = 1e-3
     concession: Any = 1.0
@@ -54,10 +56,16 @@ class Rules(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """What a learner carries from one round to the next, besides the episodes."""
+    """What a learner carries from one round to the next, besides the episodes.
+
+    Attributes:
+        leaders: The best models of the last search.
+        leader_counts: The first one's expected counts.
+    """
 
     fits: Fits
     leaders: Parameters
+    leader_counts: AnyArray
     structure: Any
     key: Any  # its bits
 
@@ -67,7 +75,8 @@ class Round(NamedTuple):
 
     Attributes:
         fits: This round's, best first.
-        starts: New starts for a search: neighbours of the best fit, then random models.
+        starts: New starts for a search: neighbours of the best fit and of the first leader, and a
+            random model.
         leaders: The best models of the last search.
         episodes: How many have been played.
         beta: The user's radius for this round, if there is one.
@@ -88,7 +97,7 @@ class Choice(NamedTuple):
     """The model to plan in.
 
     Attributes:
-        leaders: Models to start the next round's fit and search from.
+        leaders, leader_counts: For the next round's `Memory`.
         metrics: For the history, beside the plan's value.
         value: The best value that was found in the model.
         hedge: The weight of the smoothed fit in the plan.
@@ -97,6 +106,7 @@ class Choice(NamedTuple):
 
     parameters: Parameters
     leaders: Parameters
+    leader_counts: AnyArray
     metrics: dict[str, Any]
     value: Any = -np.inf
     hedge: Any = 0.0
@@ -136,7 +146,8 @@ def first_memory(family: Family, key_bits: Any) -> Memory:
     starts = xp.stack([family.origin] * POPULATION)
     worst = np.full(POPULATION, -np.inf, starts.dtype)
     counts = np.zeros((POPULATION, *family.layout.free.shape), starts.dtype)
-    return Memory(Fits(starts, worst, worst, counts), starts[:LEADERS], family.structure, key_bits)
+    fits = Fits(starts, worst, worst, counts)
+    return Memory(fits, starts[:LEADERS], counts[0], family.structure, key_bits)
 
 
 def blank_decision(explorer: Explorer, family: Family, objective: Objective) -> Decision:
@@ -153,13 +164,16 @@ def refit(family: Family, memory: Memory, batch: Batch, rules: Rules) -> tuple[M
     keys = jax.random.split(_key(memory.key))
     family = replaced(family, structure=memory.structure)
     family = family.restructured(memory.fits.counts[0], rules.odds, rules.plenty)
-    afresh = np.tile(np.arange(_NEIGHBOURS + _RANDOM) >= _NEIGHBOURS, 2)
-    drawn = new_starts(family, take(memory.fits, np.zeros(len(afresh), int)), afresh, keys[0])
-    for_fit, for_search = jnp.split(drawn, 2)
+    best, origins = take(memory.fits, 0), np.array(_FIT_STARTS + _SEARCH_STARTS)
+    leader = best._replace(parameters=memory.leaders[0], counts=memory.leader_counts)
+    parents = choose(origins == "leader", take(leader, None), take(best, None))
+    drawn = new_starts(family, parents, origins == "random", keys[0])
+    for_fit, for_search = jnp.split(drawn, [len(_FIT_STARTS)])
     kept = jnp.concatenate([memory.fits.parameters[1:_KEPT], memory.leaders])
     starts = [memory.fits.parameters[:1], jax.vmap(family.soften, (0, None))(kept, 0.02), for_fit]
     fits = ranked(expectation_maximisation(family, jnp.concatenate(starts), batch, _ITERATIONS))
-    return Memory(fits, memory.leaders, family.structure, jax.random.key_data(keys[1])), for_search
+    key = jax.random.key_data(keys[1])
+    return memory._replace(fits=fits, structure=family.structure, key=key), for_search
 
 
 def decide(
@@ -196,7 +210,7 @@ def decide(
         value - fitted_value,
         {explorer.metrics[0]: planned, "log_likelihood": best.log_likelihood, **choice.metrics},
     )
-    return decision, memory._replace(leaders=choice.leaders, key=jax.random.key_data(keys[2]))
+    return decision, memory._replace(leaders=choice.leaders, leader_counts=choice.leader_counts, key=jax.random.key_data(keys[2]))
 
 
 def _hedged_plan(
@@ -215,7 +229,9 @@ def _hedged_plan(
     """
     process = objective.dynamics(mixed([family.seen(model) for model in models], [0.5, 0.5]))
     opening = 2 * process.opening.reshape(len(process.opening), 2, -1)
-    first_rewards = jax.vmap(lambda m: objective.dynamics(family.seen(m)).opening_reward)(models)
+    first_rewards = jnp.full(2, process.opening_reward)
+    if objective.first_pays:
+        first_rewards = jax.vmap(lambda m: objective.dynamics(family.seen(m)).opening_reward)(models)
     shape = _PASSES + 3, process.horizon, 3, _SAMPLED_BELIEFS
     noise = jax.random.uniform(key, shape, models.dtype)
 

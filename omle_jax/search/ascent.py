@@ -32,6 +32,7 @@ class Iterates(NamedTuple):
         value: The goal's exact value in each.
         allowed: Whether each is a valid, α-revealing model.
         merit: What decides between iterates of equal value.
+        counts: The expected counts of each, in a likelihood confidence set.
     """
 
     parameters: Parameters
@@ -39,6 +40,7 @@ class Iterates(NamedTuple):
     value: Float[AnyArray, "stages M"]
     allowed: Bool[AnyArray, "stages M"]
     merit: Float[AnyArray, "stages M"]
+    counts: Any = None
 
 
 class Optimum(NamedTuple):
@@ -50,6 +52,7 @@ class Optimum(NamedTuple):
         reference: The best log-likelihood known, which the search may have raised.
         leaders: Each start's best iterate, best first: the next search's warm starts.
         likeliest: The parameters that reach `reference`.
+        counts: The first leader's expected counts.
     """
 
     parameters: Parameters
@@ -58,6 +61,7 @@ class Optimum(NamedTuple):
     reference: AnyArray
     leaders: Parameters
     likeliest: Parameters
+    counts: Any
 
 
 @quick_jit
@@ -109,7 +113,7 @@ def constrained_argmax(
             0, jnp.where(index == stages - 1, 1, steps), iterate, (climbers, best, blank)
         )
         merit = scores - jax.vmap(family.occam_penalty)(first, counts)
-        return (climbers, best, memory), Iterates(first, scores, value, allowed, merit)
+        return (climbers, best, memory), Iterates(first, scores, value, allowed, merit, counts)
 
     # Until they are projected, only a start that is the fit itself is known to be allowed.
     allowed = (starts == fit.parameters).reshape(count, -1).all(1) & jnp.isfinite(fit.objective)
@@ -152,4 +156,4 @@ def verified(
     leaders = take(iterates, (best[0][order], order))
     first = leaders.parameters[0], leaders.value[0], leaders.score[0]
     found = choose(inside.any(), first, (likeliest, -jnp.inf, reference))
-    return Optimum(*found, reference, leaders.parameters, likeliest)
+    return Optimum(*found, reference, leaders.parameters, likeliest, take(leaders.counts, 0))
