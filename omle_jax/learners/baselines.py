@@ -28,7 +28,9 @@ class Greedy(LikelihoodLearner):
 
     def choose(self, now: Round) -> Choice:
         """The best fit."""
-        return Choice(now.fits.parameters[0], now.starts[-len(now.leaders) :], now.fits.counts[0], {})
+        return Choice(
+            now.fits.parameters[0], now.starts[-len(now.leaders) :], now.fits.counts[0], {}
+        )
 
 
 class EpsilonGreedy(Greedy):

@@ -90,7 +90,9 @@ class OMLE(LikelihoodLearner):
         leaders = leaders.at[-1].set(jnp.where(likelier, found.likeliest, leaders[-1]))
         gap = found.reference - found.score
         metrics = {"gap": gap, "beta": beta, "log_likelihood": found.reference}
-        return rounds.Choice(found.parameters, leaders, found.counts, metrics, found.value, self.hedge)
+        return rounds.Choice(
+            found.parameters, leaders, found.counts, metrics, found.value, self.hedge
+        )
 
     def recommend(self, state: State) -> Recommendation:
         """The best-fitting model, with its plan or the mixture of the episodes' policies."""

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import AnyArray, choose, contract, namespace, replaced, take
+from omle_jax.base.arrays import AnyArray, choose, namespace, replaced, take
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
-from omle_jax.model.mixture import mixed
 from omle_jax.planning.evaluation import Controller
-from omle_jax.planning.point_based import no_vectors, replan, softened, uniform_controller
+from omle_jax.planning.point_based import hedged_nodes, hedged_plan, softened, uniform_controller
 from omle_jax.search.em import Fits, expectation_maximisation, new_starts, ranked
 from omle_jax.search.goals import Objective
 
@@ -29,7 +28,6 @@ _SEARCH_STARTS = "leader", "leader", "fit", "random"
 _KEPT, LEADERS = 4, 3  # the best fits and the last search's best models start the next fit too
 POPULATION = _KEPT + LEADERS + len(_FIT_STARTS)
 _ITERATIONS = 16
-_SAMPLED_BELIEFS, _PASSES = 20, 2
 
 
 class Rules(NamedTuple):
@@ -37,8 +35,8 @@ class Rules(NamedTuple):
 
     Attributes:
         radius: β's constant, and its weights on ln(episodes), √(emission rows) and the steps.
-        ties: Values this close to the best, as a share of it, count as equal.
-        ladder: What a hedge that stops exploration is multiplied by, until it is dropped.
+        ties: Values this close to the best, as a share of its optimism, count as equal.
+        slack: The value that a hedge may give up for nothing, in mapped units.
         smoothing: The counts spread over each row of the fit that a policy is hedged with.
         shortest: The least size of a round, as a share of the largest.
         odds, plenty: When emissions stop being factored; see `Factored`.
@@ -46,9 +44,7 @@ class Rules(NamedTuple):
 
     radius: Any = (1.0, 0.4, 1.5, 3.0)
     ties: Any = 0.01
-    ladder: Any = 0.3
     slack: Any = 1e-3
-    concession: Any = 1.0
     smoothing: Any = 1.0
     shortest: Any = 1 / 6
     odds: Any = 20.0
@@ -152,9 +148,9 @@ def first_memory(family: Family, key_bits: Any) -> Memory:
 
 def blank_decision(explorer: Explorer, family: Family, objective: Objective) -> Decision:
     """Uniform play, in the shapes that `decide` gives, with no model behind it."""
-    both = objective.dynamics(mixed([family.seen(family.origin)] * 2, [0.5, 0.5]))
+    process = objective.dynamics(family.seen(family.origin))
     nothing = jnp.full((), jnp.nan, family.origin.dtype)
-    policy = uniform_controller(both, _SAMPLED_BELIEFS)
+    policy = uniform_controller(process, hedged_nodes(process))
     metrics = dict.fromkeys(explorer.metrics, nothing)
     return Decision(policy, family.origin, family.origin, nothing, metrics)
 
@@ -198,10 +194,9 @@ def decide(
     chosen = jnp.where(exploring, choice.parameters, best.parameters)
     smoothed = family.update(best.parameters, best.counts + rules.smoothing * family.unit_prior)
     hedge, promised = jnp.where(exploring, choice.hedge, LAST_HEDGE), choice.value
-    policy, value, fitted_value = _hedged_plan(
-        family, objective, jnp.stack([chosen, smoothed]), hedge,
-        jnp.where(exploring, promised, -jnp.inf), rules, keys[1],
-    )  # fmt: skip
+    both = [objective.dynamics(family.seen(model)) for model in (chosen, smoothed)]
+    least = jnp.where(exploring, promised - rules.slack, -jnp.inf)
+    policy, value, fitted_value = hedged_plan(*both, hedge, least, keys[1])
     planned = objective.in_user_units(jnp.maximum(value, promised))
     decision = Decision(
         softened(policy, (exploring * choice.epsilon).astype(value.dtype)),
@@ -210,49 +205,8 @@ def decide(
         value - fitted_value,
         {explorer.metrics[0]: planned, "log_likelihood": best.log_likelihood, **choice.metrics},
     )
-    return decision, memory._replace(leaders=choice.leaders, leader_counts=choice.leader_counts, key=jax.random.key_data(keys[2]))
-
-
-def _hedged_plan(
-    family: Family,
-    objective: Objective,
-    models: Parameters,
-    hedge: Array,
-    promised: Array,
-    rules: Rules,
-    key: Array,
-) -> tuple[Controller, Array, Array]:
-    """A plan for the first of two models, with `hedge` on the second, and its value in each.
-
-    A hedged policy backs off within an episode that refutes the first model. One that gives up more
-    of the `promised` value than it puts to the test might never refute it, so the hedge then falls.
-    """
-    process = objective.dynamics(mixed([family.seen(model) for model in models], [0.5, 0.5]))
-    opening = 2 * process.opening.reshape(len(process.opening), 2, -1)
-    first_rewards = jnp.full(2, process.opening_reward)
-    if objective.first_pays:
-        first_rewards = jax.vmap(lambda m: objective.dynamics(family.seen(m)).opening_reward)(models)
-    shape = _PASSES + 3, process.horizon, 3, _SAMPLED_BELIEFS
-    noise = jax.random.uniform(key, shape, models.dtype)
-
-    def again(state: tuple) -> tuple:
-        done, vectors = state[:2]
-        falls = jnp.maximum(done + 1 - _PASSES, 0)
-        weight = (hedge * rules.ladder**falls * (falls < 3)).astype(models.dtype)
-        start = opening * jnp.stack([1 - weight, weight])[:, None]
-        weighted = replaced(process, opening=start.reshape(process.opening.shape))
-        policy, _, vectors = replan(weighted, vectors, noise[done])
-        first = vectors.values[0, policy.opening[0]].reshape(opening.shape)
-        return done + 1, vectors, policy, first_rewards + contract("fms,fms->m", opening, first)
-
-    def unsettled(state: tuple) -> Array:
-        done, (value, fitted_value) = state[0], state[3]
-        timid = promised - value > rules.concession * (value - fitted_value) + rules.slack
-        return (done < _PASSES) | (timid & (done < len(noise)))
-
-    blank = no_vectors(process, _SAMPLED_BELIEFS), uniform_controller(process, _SAMPLED_BELIEFS)
-    _, _, policy, values = jax.lax.while_loop(unsettled, again, (0, *blank, first_rewards))
-    return policy, values[0], values[1]
+    key = jax.random.key_data(keys[2])
+    return decision, Memory(fits, choice.leaders, choice.leader_counts, family.structure, key)
 
 
 def largest_round(growth: float, played: Any) -> Any:

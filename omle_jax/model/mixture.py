@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.base.arrays import namespace, replaced
+from omle_jax.base.arrays import replaced
 from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP
 
@@ -16,18 +16,18 @@ def mixed(models: Sequence[POMDP], weights: Sequence[float]) -> POMDP:
     They have one shape and one reward by observation, and emit their endings as symbols.
     """
     models = [joint(model) for model in models]
-    first, count, xp = models[0], len(models), namespace(models)
+    first, count = models[0], len(models)
     states = first.states
 
     def joined(name: str, axis: int, repeated: int | None = None) -> Any:
         if getattr(first, name) is None:
             return None
-        tables = [xp.asarray(getattr(model, name)) for model in models]
-        tables = [xp.repeat(t, states // t.shape[axis], axis) for t in tables]
-        table = xp.concatenate(tables, axis)
+        tables = [np.asarray(getattr(model, name)) for model in models]
+        tables = [np.repeat(t, states // t.shape[axis], axis) for t in tables]
+        table = np.concatenate(tables, axis)
         # No move leads from one model to another, so those entries may hold anything.
         if repeated is not None and table.shape[repeated] > 1:
-            table = xp.concatenate([table] * count, repeated)
+            table = np.concatenate([table] * count, repeated)
         return table
 
     same_model = np.kron(np.eye(count, dtype=bool), np.ones((states, states), bool))

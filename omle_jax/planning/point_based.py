@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.base.arrays import at_step, contract, namespace
+from omle_jax.base.arrays import at_step, contract, namespace, replaced
 from omle_jax.model.dynamics import Dynamics
 from omle_jax.model.policy import Policy
 from omle_jax.model.spaces import Spaces
 from omle_jax.planning.evaluation import Controller, expected
 
 _RANDOM_ACTIONS = 0.25  # how often the later half of the rollouts take one
+_HEDGED_BELIEFS = 20
+_HEDGE_SHARES = 1, 1, 0.3, 0.09, 0  # of the hedge, at each pass; the first only finds beliefs
 
 
 class AlphaVectors(NamedTuple):
@@ -32,15 +34,15 @@ def no_vectors(process: Dynamics, sampled: int) -> AlphaVectors:
     return AlphaVectors(values, jnp.full(shape, -1, jnp.int32))
 
 
-def uniform_controller(process: Dynamics, sampled: int) -> Controller:
+def uniform_controller(process: Dynamics, nodes: int) -> Controller:
     """Uniform actions, in the shapes that `replan` gives."""
-    (first, states), dtype = process.opening.shape, process.opening.dtype
+    first, dtype = len(process.opening), process.opening.dtype
     count, seen = process.transition.shape[1], process.emission.shape[-1]
     return Controller(
         jnp.ones(1, dtype),
         jnp.zeros((1, first), jnp.int32),
-        jnp.full((process.horizon, sampled + states, count), 1 / count, dtype),
-        jnp.zeros((process.horizon - 1, sampled + states, count, seen), jnp.int32),
+        jnp.full((process.horizon, nodes, count), 1 / count, dtype),
+        jnp.zeros((process.horizon - 1, nodes, count, seen), jnp.int32),
     )
 
 
@@ -73,6 +75,60 @@ def replan(
     opening = scores.argmax(1)[None].astype(jnp.int32)
     policy = Controller(jnp.ones(1, first.dtype), opening, probs, successor[:-1])
     return policy, process.opening_reward + scores.max(1).sum(), AlphaVectors(vectors, actions)
+
+
+def hedged_plan(
+    first: Dynamics, second: Dynamics, hedge: Array, promised: Array, key: Array
+) -> tuple[Controller, Array, Array]:
+    """A plan for the first model, with weight `hedge` on the second, and its value in each.
+
+    A hedged policy backs off within an episode that refutes the first model. One that gives up more
+    of the `promised` value than it puts to the test might never refute it, so the hedge then falls.
+    """
+    process, dtype = _side_by_side(first, second), first.opening.dtype
+    opening = jnp.stack([first.opening, second.opening], 1)
+    paid_first = jnp.stack([first.opening_reward, second.opening_reward])
+    weights = hedge * jnp.asarray(_HEDGE_SHARES, dtype)
+    noise = jax.random.uniform(key, (len(weights), process.horizon, 3, _HEDGED_BELIEFS), dtype)
+
+    def again(state: tuple) -> tuple:
+        done, vectors = state[:2]
+        start = opening * jnp.stack([1 - weights[done], weights[done]])[:, None]
+        weighted = replaced(process, opening=start.reshape(process.opening.shape))
+        policy, _, vectors = replan(weighted, vectors, noise[done])
+        values = vectors.values[0, policy.opening[0]].reshape(opening.shape)
+        return done + 1, vectors, policy, paid_first + (opening * values).sum((0, 2))
+
+    def unsettled(state: tuple) -> Array:
+        done, (value, other) = state[0], state[3]
+        timid = promised - value > value - other
+        return (done < _HEDGE_SHARES.count(1)) | (timid & (done < len(weights)))
+
+    blank = no_vectors(process, _HEDGED_BELIEFS), uniform_controller(process, hedged_nodes(first))
+    _, _, policy, values = jax.lax.while_loop(unsettled, again, (0, *blank, paid_first))
+    return policy, values[0], values[1]
+
+
+def hedged_nodes(process: Dynamics) -> int:
+    """The nodes in a layer of `hedged_plan`'s policy."""
+    return _HEDGED_BELIEFS + 2 * process.opening.shape[1]
+
+
+def _side_by_side(first: Dynamics, second: Dynamics) -> Dynamics:
+    """Both models' states as one model's, with no move from one to the other."""
+
+    def joined(name: str, axis: int) -> Array:
+        return jnp.concatenate([getattr(first, name), getattr(second, name)], axis)
+
+    emission, states = joined("emission", 3), first.opening.shape[1]
+    same_model = np.kron(np.eye(2, dtype=bool), np.ones((states, states), bool))
+    return replaced(
+        first,
+        opening=joined("opening", 1),
+        transition=jnp.where(same_model, jnp.concatenate([joined("transition", 2)] * 2, 3), 0),
+        emission=jnp.concatenate([emission] * min(emission.shape[2], 2), 2),
+        reward=joined("reward", 2),
+    )
 
 
 def softened(policy: Controller, share: Any) -> Controller:
