@@ -6,7 +6,6 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.analysis.revealing import grams
@@ -160,7 +159,7 @@ class Family(eqx.Module):
     def log_evidence(self, counts: Matrix) -> Float[Array, " rows"]:
         """Each row's marginal log-likelihood under `unit_prior`."""
         counts, prior = jnp.where(self.layout.free, counts, 0), self.unit_prior + ~self.layout.free
-        return (totals(gammaln(counts + prior) - gammaln(prior)) - gammaln(totals(counts) + 1))[
+        return (totals(_log_gamma(counts + prior) - _log_gamma(prior)) - _log_gamma(totals(counts) + 1))[
             :, 0
         ]
 
@@ -170,6 +169,13 @@ def gamma(shape: Array, uniform: Float[Array, "2 ..."]) -> Array:
     raised = jnp.maximum(shape, 0) + 1
     cube = jnp.maximum(1 - 1 / (9 * raised) + normal(uniform[0]) / (3 * jnp.sqrt(raised)), 0.01)
     return raised * cube**3 * (jnp.exp(jnp.log(uniform[1]) / jnp.maximum(shape, TINY)) + 1e-6)
+
+
+def _log_gamma(x: Array) -> Array:
+    """ln Γ(x) for x > 0, by Stirling's series at x + 3. JAX's own takes long to compile and run."""
+    z = x + 3
+    series = (z - 0.5) * jnp.log(z) - z + 0.9189385332 + (1 - 1 / (30 * z * z)) / (12 * z)
+    return series - jnp.log(x * (x + 1) * (x + 2))
 
 
 def normal(uniform: Array) -> Array:
