@@ -25,16 +25,19 @@ ALL = "lock", "tiger", "river"
 RADIUS = np.array(Rules().radius)
 # Each change, and the problems on which it can have an effect.
 CHANGES = {
-    "nothing": ({}, ALL),
-    "β's ln n": ({"radius": RADIUS * [1, 0, 1, 1]}, ALL),
-    "β's emission rows": ({"radius": RADIUS * [1, 1, 0, 1]}, ["tiger"]),
-    "β's steps": ({"radius": RADIUS * [1, 1, 1, 0]}, ["lock"]),
+    "nothing": ({}, [*ALL, "peek"]),
+    "β's ln n": ({"radius": RADIUS * [1, 0, 1]}, ["tiger", "river"]),
+    "β's steps": ({"radius": RADIUS * [1, 1, 0]}, ["lock"]),
+    "nothing; β + 2.5 (√(emission rows) − 1)": ({"radius": RADIUS + [1.83, 0, 0]}, ["tiger"]),
     "ties": ({"ties": 0}, ALL),
     "the hedge": ({"hedge": 0}, ALL),
-    "the hedge's fall": ({"slack": np.inf}, ALL),
+    "the hedge's fall": ({"slack": np.inf}, ["tiger", "river"]),
     "the smoothed fit": ({"smoothing": 0}, ALL),
+    "the pseudo-counts": ({"prior": 0}, ALL),
     "short rounds": ({"shortest": 1}, ALL),
     "the factored start": ({"odds": 0}, ["tiger"]),
+    "the odds that free an action": ({"odds": np.inf}, ["tiger", "peek"]),
+    "freeing all at 50 steps": ({"plenty": np.inf}, ["peek"]),
 }
 
 
@@ -58,12 +61,25 @@ def tiger(key):
     return replaced(om.problems.tiger(8, accuracy=0.88), hidden_reward=paid)
 
 
+def peek(key):
+    """No product: a peek shows the state that it leaves, and its reward tells whether it stayed."""
+    emission = np.zeros((3, 2, 2, 2, 3))
+    for left, reached in np.ndindex(2, 2):
+        emission[0, left, reached, left, int(left == reached)] = 1
+        emission[[1, 2], left, reached, 0, [2 * (left == 0), 2 * (left == 1)]] = 1
+    return om.POMDP(
+        [0.5, 0.5], np.full((3, 2, 2), 0.5), emission.reshape(3, 2, 2, 6),
+        emission_given="move", reward_values=[-1, 0, 1], horizon=4,
+    )  # fmt: skip
+
+
 PROBLEMS = {
     "lock": Case(
         lambda key: om.problems.revealing_lock(6, alpha=0.35, key=key), 200, {"alpha": 0.28}
     ),
     "tiger": Case(tiger, 250, {"alpha": 1.0}),
     "river": Case(river, 150),
+    "peek": Case(peek, 2000),
 }
 
 
@@ -74,7 +90,7 @@ def regret(case, change, seed):
     rules = Rules(*(np.asarray(value, np.float32) for value in Rules(**change)))
     learner = Varied(**model_class(model, **case.facts), hedge=hedge, rules=rules)
     out = om.train(model, learner, episodes=case.episodes, key=key)
-    return float((om.plan(model).value - out.metrics["value"]).sum())
+    return float((om.plan(model, progress=False).value - out.metrics["value"]).sum())
 
 
 @dataclasses.dataclass
@@ -121,10 +137,10 @@ def main():
         return f"{np.exp(logs.mean()):,.0f} ± {logs.std(ddof=1) / len(logs) ** 0.5:.0%}"
 
     rows = [
-        [name, *(cell(p, name, regret, PROBLEMS[p], change) if p in on else "" for p in ALL)]
+        [name, *(cell(p, name, regret, PROBLEMS[p], change) if p in on else "" for p in PROBLEMS)]
         for name, (change, on) in CHANGES.items()
     ]
-    print(records.table(["Without", *ALL], rows))
+    print(records.table(["Without", *PROBLEMS], rows))
     for name, ends in ("nothing", True), ("the assumed ending", False):
         print(f"corridor, without {name}: {cell('corridor', name, corridor_regret, ends)}")
 

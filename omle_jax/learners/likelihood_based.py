@@ -39,8 +39,6 @@ from omle_jax.planning.point_based import as_policy
 from omle_jax.planning.solver import sized_plan
 from omle_jax.search.goals import Objective
 
-# A count in every entry, so that a row without data is uniform, wherever its fit started.
-_PRIOR = 1e-6
 _decide = quick_jit(rounds.decide)
 
 
@@ -174,7 +172,7 @@ class LikelihoodLearner(rounds.Explorer):
         if reward is not None and self.family is not None:
             own, owners = model.spaces.observations, ("the family", "the environment")
             reward = reward[..., match("observation", own, task.spaces.observations, owners)]
-        family = constrained(replaced(family, prior=_PRIOR), self.alpha, self.window)
+        family = constrained(replaced(family, prior=self.rules.prior), self.alpha, self.window)
         return family, Objective(family, task.horizon, task.discount, reward, task.cost)
 
     def switches(self, horizon: int) -> range:
