@@ -162,7 +162,7 @@ def test_the_search_finds_a_switch():
 def test_a_maze_is_solved_with_no_states_given(maze_run):
     assert maze_run.value == pytest.approx(4)
     states = maze_run.history["states"]
-    assert np.nanmin(states) < 9 <= states[-1]
+    assert states[0] < 9 <= states[-1]
 
 
 def test_the_model_can_be_planned_in_saved_and_written(maze_run, tmp_path):
@@ -262,7 +262,19 @@ def test_observations_and_rewards_are_found_as_they_come(clones_only):
     env = Pictures(om.problems.to_gymnasium(om.problems.t_maze(1)))
     run = om.learn(env, om.OMLE(), horizon=5, episodes=80, key=KEY, progress=False)
     assert len(np.unique(run.data.rewards)) > 100 > len(run.model.spaces.rewards)
-    assert om.simulate(env, run.policy, horizon=5, episodes=50, key=KEY).rewards.sum(1).min() > 3.7
+    for policy in run.policy, om.plan(run.model, seconds=None, beliefs=64).policy:
+        assert om.simulate(env, policy, horizon=5, episodes=50, key=KEY).rewards.sum(1).min() > 3.7
+
+
+@pytest.mark.parametrize(("actions", "horizon", "terminal"), [(1, 3, ()), (2, 1, ()), (2, 3, (1,))])
+def test_the_smallest_problems(actions, horizon, terminal, clones_only):
+    reward = np.arange(2 * actions).reshape(actions, 2) - 5.0
+    model = om.POMDP(
+        [1, 0], np.tile([0, 1], (actions, 2, 1)), np.eye(2, 3000), horizon=horizon,
+        hidden_reward=reward, terminal=terminal,
+    )  # fmt: skip
+    best = reward[-1, 0] + (0 if terminal else (horizon - 1) * reward[-1, 1])
+    assert earned(model, om.OMLE(), 12) == best
 
 
 def test_a_saved_state_goes_on_as_it_would_have(clones_only):

@@ -65,7 +65,8 @@ def init(learner: Any, task: Task, key: jax.Array) -> State:
 def propose(learner: Any, state: State) -> tuple[Proposal, State]:
     """What to play next, with the number of `states` among its metrics."""
     if state.data is None:
-        return Proposal([Policy.uniform(state.task.spaces, state.task.horizon)], [1]), state
+        uniform = Policy.uniform(state.task.spaces, state.task.horizon)
+        return Proposal([uniform], [1], {"states": 1}), state
     data, played, rng = state.data, len(state.data), _generator(state)
     state = replaced(state, rounds=state.rounds + 1)
     due = dense_rivals.due(state.rivals, data)

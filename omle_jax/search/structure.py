@@ -53,8 +53,9 @@ def _best(
     """The fit of highest evidence under a prior that favours few nodes, and its graph."""
     for rival in rivals:
         score = best.evidence - _SIZE_COST * math.sqrt(len(graph.seen))
-        # A memory more never makes fewer nodes.
-        least = len(graph.seen if len(rival.memories) > len(best.memories) else tree.edges.rows)
+        # The fewest nodes that it can have, which often spares the work of unfolding it.
+        adds = len(rival.memories) > len(best.memories)
+        least = len(graph.seen if adds else np.unique(graph.seen))
         if (
             rival.memories != best.memories
             and rival.evidence - _SIZE_COST * math.sqrt(least) > score

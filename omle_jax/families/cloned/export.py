@@ -77,7 +77,7 @@ def as_model(graph: Graph, edges: Edges, spaces: Spaces, task: Task) -> POMDP:
     An action that was never tried leads to one further state, which pays the least for good.
     """
     (node, seen, paid), arrival = _states(graph, edges)
-    actions, known, count = len(spaces.actions), len(node), count_states(graph, edges)
+    actions, count = len(spaces.actions), count_states(graph, edges)
     shape = len(spaces.observations), len(edges.rewards or (0,)), 1 + bool(edges.ended.any())
     check_memory(f"a model of {count:,} states", 16.0 * count * (actions * count + np.prod(shape)))
     by_node = np.zeros((len(graph.seen) * actions, count), float_type())
@@ -87,14 +87,19 @@ def as_model(graph: Graph, edges: Edges, spaces: Spaces, task: Task) -> POMDP:
     going = np.flatnonzero(node != ENDED)
     transition[:, going] = by_node.reshape(-1, actions, count)[node[going]].swapaxes(0, 1)
 
-    emission = np.zeros((count, *shape), float_type())
-    shown = np.pad(np.eye(shape[0]), [(FIRST_LABEL, 0), (0, 0)], constant_values=1 / shape[0])
-    emission[np.arange(known), :, paid, 1 * (node == ENDED)] = shown[seen]
-    least = (
-        NOTHING if task.reward is None else FIRST_LABEL + np.atleast_2d(task.reward).sum(0).argmin()
+    least = NOTHING
+    if task.reward is not None:
+        least = FIRST_LABEL + int(np.atleast_2d(task.reward).sum(0).argmin())
+    columns = seen, paid, node == ENDED
+    labels, paid, ended = (
+        np.append(c, x)[:count] for c, x in zip(columns, (least, 0, 0), strict=True)
     )
-    emission[known:, :, 0, 0] = shown[least]
-    return POMDP(
+    shown = labels[:, None] - FIRST_LABEL == np.arange(shape[0])
+    emission = np.zeros((count, *shape), float_type())
+    emission[np.arange(count), :, paid, ended] = np.where(
+        labels[:, None] == NOTHING, 1 / shape[0], shown
+    )
+    model = POMDP(
         by_node[0],
         transition,
         emission.reshape(count, -1),
@@ -109,6 +114,9 @@ def as_model(graph: Graph, edges: Edges, spaces: Spaces, task: Task) -> POMDP:
         reward_values=edges.rewards,
         ends=shape[2] > 1,
     )
+    # Its plans may meet what it has not: further labels, and rewards other than the bins' means.
+    flags = {"open_observations": spaces.open_observations, "open_rewards": bool(edges.rewards)}
+    return replaced(model, spaces=dataclasses.replace(model.spaces, **flags))
 
 
 def count_states(graph: Graph, edges: Edges) -> int:
