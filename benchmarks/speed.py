@@ -61,7 +61,7 @@ def named(shape):
 
 
 def versus(seconds, ours):
-    return f"{1e3 * seconds:.3g} ({seconds / ours:.1f}×)"
+    return f"{1e3 * seconds:.4g} ({seconds / ours:.1f}×)"
 
 
 def geometric_mean(ratios):

@@ -5,8 +5,8 @@ Only public names are used, so that any release can serve.
 
 import functools
 import json
-import resource
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -96,7 +96,8 @@ def huge_fit():
 
 
 def _peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    """In megabytes, on Linux. `getrusage` would count the parent process too."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 if __name__ == "__main__":

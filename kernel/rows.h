@@ -20,6 +20,8 @@ namespace omle {
 template <class Real>
 class Rows {
  public:
+  static constexpr Size kMostMerged = 6;
+
   Pool<Real> matrices, emissions;
   Buffer<Real> transposes, initial, initial_gradient;
   Size merged;      // steps in an operator; 0 if the matrices are transitions
@@ -119,7 +121,7 @@ class Rows {
 
  private:
   static constexpr Real kLeast = std::numeric_limits<Real>::min();
-  static constexpr Size kMostMerged = 6, kCacheBytes = 800'000;
+  static constexpr Size kCacheBytes = 800'000;
 
   // An operator must fit the cache with its like, and be used enough to repay building it.
   Size steps_to_merge(Size steps) const {

@@ -73,26 +73,34 @@ class Schedule {
     }
   }
 
-  template <class Integer>
-  void find_operators(const Task<Real>& task, Rows<Real>& rows, const Episode* episodes, Size begin,
-                      Size end, const Integer* symbols, const Integer* actions) {
+  // The number of steps in an operator becomes a constant, so that the loop over them unrolls.
+  template <Size kMerged = Rows<Real>::kMostMerged, class Integer>
+  __attribute__((noinline)) void find_operators(const Task<Real>& task, Rows<Real>& rows,
+                                                const Episode* episodes, Size begin, Size end,
+                                                const Integer* symbols, const Integer* actions) {
+    if constexpr (kMerged > 1) {
+      if (rows.merged < kMerged)
+        return find_operators<kMerged - 1>(task, rows, episodes, begin, end, symbols, actions);
+    }
     const Shape& shape = *task.shape;
-    const Size width = width_, merged = rows.merged, base = rows.base, codes = shape.codes();
+    const Size width = width_, base = rows.base, codes = shape.codes(),
+               length = task.episodes.length;
     const Size last_action = shape.actions - 1, last_step = shape.longest() - 1,
                from = std::max<Size>(begin, 1);
     const std::int32_t* places = rows.matrices.places.data();
     for (Size i = 0; i < width; ++i) {
-      const Size start = episodes[i].index * task.episodes.length,
-                 stop = std::min<Size>(episodes[i].steps, (end - 1) * merged);
+      const Integer *seen = symbols + episodes[i].index * length,
+                    *taken = actions + episodes[i].index * length;
+      const Size stop = std::min<Size>(episodes[i].steps, (end - 1) * kMerged);
       std::int32_t* out = matrix.data() + (from - begin) * width + i;
-      for (Size step = (from - 1) * merged; step < stop; out += width) {
+      for (Size step = (from - 1) * kMerged; step < stop; step += kMerged, out += width) {
         Size key = 0;
-        const Size table = std::min(step, last_step) * (last_action + 1) * codes;
-        for (const Size next = std::min(step + merged, stop); step < next; ++step) {
-          key = key * base + at_most(actions[start + step], last_action) * codes +
-                at_most(symbols[start + step], codes - 1) + 1;
+        for (Size k = 0; k < kMerged && step + k < stop; ++k) {
+          key = key * base + at_most(seen[step + k], codes - 1) + 1;
+          if (last_action > 0) key += at_most(taken[step + k], last_action) * codes;
         }
-        *out = places[key + table] < 0 ? rows.build_matrix(key + table) : places[key + table];
+        if (kMerged == 1) key += std::min(step, last_step) * (last_action + 1) * codes;
+        *out = places[key] < 0 ? rows.build_matrix(key) : places[key];
       }
     }
   }

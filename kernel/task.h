@@ -46,7 +46,12 @@ class Worker {
     block_.reset(task, loops, steps);
     std::fill_n(task.totals, task.models, 0);
     const std::int32_t merged = std::max(1, int(block_.rows.merged));
-    for (Episode& episode : episodes_) episode.turns = (episode.steps + 2 * merged - 1) / merged;
+    Episode last{0, -1, 0};
+    for (Episode& episode : episodes_) {
+      if (episode.steps != last.steps)
+        last = {0, episode.steps, (episode.steps + 2 * merged - 1) / merged};
+      episode.turns = last.turns;
+    }
     const Size size = episodes_.size(), group = loops.group;
     bool clean = true;
     for (Size begin = 0, count; begin < size; begin += count) {

@@ -19,7 +19,7 @@ _MOST_OPERATOR_STATES = 16
 _GROWING_BLOCK = 32
 _STEP_ENTRIES = 2**20  # in one step of a block on a CPU; fewer would leave its threads idle
 _MOST_KEPT = 2**25  # belief entries kept for the backward pass
-_QUICK_KEPT = 2**22  # past about this many, the system maps fresh memory at every call
+_QUICK_KEPT = 2**23  # past about this many, the system maps fresh memory at every call
 _EXACT_ENTRIES = 2**20
 
 # Episodes and their weights, `[blocks, B, ...]` and `[blocks, B, #M]`.
