@@ -7,6 +7,7 @@ Runs are appended to OUT/ablation.jsonl and are not repeated. It prints the tabl
 
 import argparse
 import dataclasses
+import functools
 from pathlib import Path
 
 import equinox as eqx
@@ -83,14 +84,22 @@ PROBLEMS = {
 }
 
 
-def regret(case, change, seed):
+@functools.cache
+def optimum(problem):
+    """It is the same for every key."""
+    model = PROBLEMS[problem].build(jax.random.key(0))
+    return om.plan(model, beliefs=128, seconds=None, progress=False).value
+
+
+def regret(problem, change, seed):
+    case = PROBLEMS[problem]
     problem_key, key = jax.random.split(jax.random.key(seed))
     model, change = case.build(problem_key), dict(change)
     hedge = np.asarray(change.pop("hedge", om.OMLE().hedge), np.float32)
     rules = Rules(*(np.asarray(value, np.float32) for value in Rules(**change)))
     learner = Varied(**model_class(model, **case.facts), hedge=hedge, rules=rules)
     out = om.train(model, learner, episodes=case.episodes, key=key)
-    return float((om.plan(model, progress=False).value - out.metrics["value"]).sum())
+    return float((optimum(problem) - out.metrics["value"]).sum())
 
 
 @dataclasses.dataclass
@@ -137,7 +146,7 @@ def main():
         return f"{np.exp(logs.mean()):,.0f} ± {logs.std(ddof=1) / len(logs) ** 0.5:.0%}"
 
     rows = [
-        [name, *(cell(p, name, regret, PROBLEMS[p], change) if p in on else "" for p in PROBLEMS)]
+        [name, *(cell(p, name, regret, p, change) if p in on else "" for p in PROBLEMS)]
         for name, (change, on) in CHANGES.items()
     ]
     print(records.table(["Without", *PROBLEMS], rows))

@@ -25,6 +25,7 @@ from omle_jax.learners.run import History
 from omle_jax.model.symbols import as_learner_sees
 
 FIRST_SEED = 1000  # the defaults were tuned on seeds below 200
+PLANS = {}
 
 
 class Watched:
@@ -53,6 +54,14 @@ def learned(model, learner, episodes, key):
     return run.data, run.value, {n: run.history[n].repeat(sizes) for n in run.history.columns}
 
 
+def optimum(model):
+    """The best plan of an agent that sees its rewards. Seeds often share a problem."""
+    name = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(model))
+    if name not in PLANS:
+        PLANS[name] = om.plan(as_learner_sees(model), beliefs=256, seconds=None, progress=False)
+    return PLANS[name]
+
+
 def measure(case, learner, seed):
     problem_key, key = jax.random.split(jax.random.key(seed))
     model = case.build(problem_key)
@@ -62,7 +71,7 @@ def measure(case, learner, seed):
     play = trained if learner in suite.TRAINED else learned
     data, value, columns = play(model, player, case.episodes, key)
     seconds = time.process_time() - began
-    best = om.plan(as_learner_sees(model), beliefs=256, seconds=None, progress=False)
+    best = optimum(model)
     regret = np.cumsum(np.maximum(best.value - columns["value"], 0), dtype=float)
     slack = 0 if best.converged else case.episodes * (best.upper_bound - best.value)
     kept = np.unique(np.linspace(0, case.episodes - 1, 20).astype(int))

@@ -47,6 +47,7 @@ class State(eqx.Module):
 
     Attributes:
         memory: None before the first fit, and after the symbols have changed.
+        models: Those of the last round, which take a while to build.
         episodes: The episodes so far, on all processes.
         played: Each round's policy, with the episodes before it, where they are needed again.
     """
@@ -54,6 +55,7 @@ class State(eqx.Module):
     task: Task
     key_bits: np.ndarray
     memory: rounds.Memory | None = None
+    models: tuple[Family, Objective] | None = None
     episodes: int = 0
     data: Episodes | None = None
     played: tuple[tuple[Policy, int], ...] = ()
@@ -141,7 +143,11 @@ class LikelihoodLearner(rounds.Explorer):
         count = state.episodes + int(count)
         wider = widened(task, data, bool(ended), count.bit_length() > state.episodes.bit_length())
         state = replaced(state, data=data, episodes=count)
-        return state if wider.spaces == task.spaces else replaced(state, task=wider, memory=None)
+        return (
+            state
+            if wider.spaces == task.spaces
+            else replaced(state, task=wider, memory=None, models=None)
+        )
 
     def recommend(self, state: Any) -> Recommendation:
         """The best-fitting model and its plan. Before any episode, uniform play and no model."""
@@ -201,7 +207,7 @@ class LikelihoodLearner(rounds.Explorer):
 
     def _inputs(self, state: State) -> tuple[Family, Objective, rounds.Memory, Batch]:
         assert state.data is not None
-        task, (family, objective) = state.task, self.models(state.task)
+        task, (family, objective) = state.task, state.models or self.models(state.task)
         model = emitting(family.template, family.rewards)
         distinct = merge_equal(encode(in_symbols(task, state.data), model))
         batch = make_batch(*distinct, mesh=task.mesh, width=task.horizon)
@@ -219,8 +225,11 @@ class LikelihoodLearner(rounds.Explorer):
                 None if beta is None else np.asarray(beta, float_type()), np.asarray(exploring),
             )
         )  # fmt: skip
-        family = replaced(family, structure=memory.structure)
-        return family, objective, decision, replaced(state, memory=memory)
+        # A user's own module cannot be written to a checkpoint, so it is not kept.
+        state = replaced(
+            state, memory=memory, models=None if self.family is not None else (family, objective)
+        )
+        return replaced(family, structure=memory.structure), objective, decision, state
 
     def without_radius(self) -> "LikelihoodLearner":
         """The settings that `decide` is compiled for."""
