@@ -27,9 +27,9 @@ RADIUS = np.array(Rules().radius)
 # Each change, and the problems on which it can have an effect.
 CHANGES = {
     "nothing": ({}, [*ALL, "peek"]),
-    "β's ln n": ({"radius": RADIUS * [1, 0, 1]}, ["tiger", "river"]),
-    "β's steps": ({"radius": RADIUS * [1, 1, 0]}, ["lock"]),
-    "nothing; β + 2.5 (√(emission rows) − 1)": ({"radius": RADIUS + [1.83, 0, 0]}, ["tiger"]),
+    "β's ln n": ({"radius": RADIUS * [1, 0, 1, 1]}, ["tiger", "river"]),
+    "β's steps": ({"radius": RADIUS * [1, 1, 1, 0]}, ["lock"]),
+    "β's emission rows": ({"radius": RADIUS * [1, 1, 0, 1]}, ["tiger", "peek"]),
     "ties": ({"ties": 0}, ALL),
     "the hedge": ({"hedge": 0}, ALL),
     "the hedge's fall": ({"slack": np.inf}, ["tiger", "river"]),
@@ -78,7 +78,7 @@ PROBLEMS = {
     "lock": Case(
         lambda key: om.problems.revealing_lock(6, alpha=0.35, key=key), 200, {"alpha": 0.28}
     ),
-    "tiger": Case(tiger, 250, {"alpha": 1.0}),
+    "tiger": Case(tiger, 250),
     "river": Case(river, 150),
     "peek": Case(peek, 2000),
 }

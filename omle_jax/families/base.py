@@ -94,10 +94,9 @@ class Family(eqx.Module):
         """The family after any change of `structure` that a fit's counts call for."""
         return self
 
-    @property
-    def free_steps(self) -> int:
-        """The number of steps that have tables of their own, in which states can fit noise."""
-        return (self.template.horizon or 0) * bool(self.layout.stepped)
+    def overfit(self) -> tuple[Any, int]:
+        """Where states can fit noise: a state's emission rows, and the steps with own tables."""
+        return 1, 0
 
     def occam_penalty(self, parameters: Parameters, counts: Matrix) -> Array:
         """How much of a model's log-likelihood comes from tuning its parameters."""
@@ -160,9 +159,9 @@ class Family(eqx.Module):
     def log_evidence(self, counts: Matrix) -> Float[Array, " rows"]:
         """Each row's marginal log-likelihood under `unit_prior`."""
         counts, prior = jnp.where(self.layout.free, counts, 0), self.unit_prior + ~self.layout.free
-        return (
-            totals(_log_gamma(counts + prior) - _log_gamma(prior)) - _log_gamma(totals(counts) + 1)
-        )[:, 0]
+        return (totals(_log_gamma(counts + prior) - _log_gamma(prior)) - _log_gamma(totals(counts) + 1))[
+            :, 0
+        ]
 
 
 def gamma(shape: Array, uniform: Float[Array, "2 ..."]) -> Array:

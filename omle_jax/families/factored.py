@@ -72,6 +72,11 @@ class Factored(Tabular):
         few = self.layout.unpack(counts)["emission"].mean() <= plenty
         return replaced(self, structure=self.structure & few & (against < jnp.log(odds)))
 
+    def overfit(self) -> tuple[Any, int]:
+        actions, states = len(self.template.spaces.actions), self.template.states
+        freed = 1 - jnp.mean(self.structure)
+        return actions * (1 + freed * (states - 1)), super().overfit()[1]
+
 
 def _with_factors(counts: Tables, model: POMDP) -> Tables:
     """Add the observations by state reached, and the rewards and endings by state left."""

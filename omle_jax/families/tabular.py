@@ -93,6 +93,12 @@ class Tabular(Family):
     def soften(self, parameters: Matrix, share: Any) -> Matrix:
         return self.layout.normalised(parameters + share * self.unit_prior)
 
+    def overfit(self) -> tuple[Any, int]:
+        model = self.template
+        actions = len(model.spaces.actions)
+        rows = {"state": 1, "action": actions, "move": actions * model.states}
+        return rows[model.emission_given], 0 if model.stationary else model.horizon or 0
+
     def occam_penalty(self, parameters: Matrix, counts: Matrix) -> Array:
         counts = self.used(counts)
         return (counts * jnp.log(parameters + TINY)).sum() - self.log_evidence(counts).sum()

@@ -43,8 +43,8 @@ class OMLE(LikelihoodLearner):
             replans after every episode, as the paper does.
         beta: The confidence set's radius, in nats: a number, a function of the episodes so far, or
             "theory" for that of Theorems 4 and 7 at c = 1. Left out, it is 1 + 0.3 ln(episodes),
-            plus 3 for each action of the horizon if the tables change with the step. For `train` a
-            number may be traced.
+            plus 1.5 (√k - 1) if a state has k emission rows, plus 3 for each action of the horizon
+            if the tables change with the step. For `train` a number may be traced.
         hedge: The policy is planned as if the fitted model, not the optimistic one, were true with
             this probability. So it backs off within an episode that refutes the optimistic model.
             It is lowered in a round where it would stop exploration. 0 is the paper's algorithm.
@@ -137,10 +137,11 @@ class OMLE(LikelihoodLearner):
     def _default_radius(self, family: Family, episodes: Any) -> Any:
         """A radius of a few nats, widened by how far the best fit can outrun the truth.
 
-        Every step with its own tables is one more place where hidden states can fit noise. A model
+        Every separate emission table is one more place where hidden states can fit noise. A model
         that needs those states for something real gives up that gain, and must still be in the set.
         """
-        terms = 1, jnp.log(episodes), family.free_steps
+        rows, steps = family.overfit()
+        terms = 1, jnp.log(episodes), rows**0.5 - 1, steps
         return sum(weight * term for weight, term in zip(self.rules.radius, terms, strict=True))
 
     def _metrics(self, family: Family, decision: rounds.Decision) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class Rules(NamedTuple):
     """The constants of a round. docs/benchmarks.md shows what each one is worth.
 
     Attributes:
-        radius: β's constant, and its weights on ln(episodes) and on the steps with own tables.
+        radius: β's constant, and its weights on ln(episodes), √(emission rows) and the steps.
         ties: Values this close to the best, as a share of its optimism, count as equal.
         slack: The value that a hedge may give up for nothing, in mapped units.
         smoothing: The counts spread over each row of the fit that a policy is hedged with.
@@ -43,7 +43,7 @@ class Rules(NamedTuple):
         odds, plenty: When emissions stop being factored; see `Factored`.
     """
 
-    radius: Any = (1.0, 0.3, 3.0)
+    radius: Any = (1.0, 0.3, 1.5, 3.0)
     ties: Any = 0.01
     slack: Any = 1e-3
     smoothing: Any = 1.0
