@@ -65,7 +65,7 @@ def test_optimism_is_what_opens_a_lock_soon():
 
 
 def test_a_mixture_weights_each_policy_by_its_episodes():
-    run = om.learn(LOCK, om.OMLE(**CLASS, mixture=True), episodes=80, key=KEY)
+    run = om.learn(LOCK, om.OMLE(**CLASS, mixture=True), episodes=400, key=KEY)
     counts, values = np.diff(run.history["episodes"]), run.history["value"][1:]
     assert run.value == pytest.approx(np.average(values, weights=counts), abs=1e-5)
     assert run.value != pytest.approx(values.mean(), abs=0.05)
@@ -220,7 +220,7 @@ def test_what_a_learner_cannot_do_is_refused(learner, problem, message):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"states": 2, "beta": -1}, {"states": 2, "alpha": np.nan}]
+    "settings", [{"alpha": 0.1}, {"states": 2, "beta": -1}, {"states": 2, "alpha": np.nan}]
 )
 def test_settings_are_checked_at_construction(settings):
     with pytest.raises(ValueError, match="states|beta|alpha"):

@@ -159,9 +159,8 @@ class Family(eqx.Module):
     def log_evidence(self, counts: Matrix) -> Float[Array, " rows"]:
         """Each row's marginal log-likelihood under `unit_prior`."""
         counts, prior = jnp.where(self.layout.free, counts, 0), self.unit_prior + ~self.layout.free
-        return (totals(_log_gamma(counts + prior) - _log_gamma(prior)) - _log_gamma(totals(counts) + 1))[
-            :, 0
-        ]
+        entries = totals(_log_gamma(counts + prior) - _log_gamma(prior))
+        return (entries - _log_gamma(totals(counts) + 1))[:, 0]
 
 
 def gamma(shape: Array, uniform: Float[Array, "2 ..."]) -> Array:

@@ -166,14 +166,17 @@ class Episodes(Summarised, eqx.Module):
 
     @property
     def observations(self) -> Any:
+        """`[N, L + 1]` indices, with one more axis for channels; -1 where not observed."""
         return _padded(self, "observations")
 
     @property
     def actions(self) -> Any:
+        """`[N, L]` indices; -1 past the end."""
         return _padded(self, "actions")
 
     @property
     def rewards(self) -> Any:
+        """`[N, L]`, each action's reward, or None."""
         return _padded(self, "rewards")
 
     @property
