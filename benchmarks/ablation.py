@@ -26,11 +26,11 @@ ALL = "lock", "tiger", "river"
 RADIUS = np.array(Rules().radius)
 # Each change, and the problems on which it can have an effect.
 CHANGES = {
-    "nothing": ({}, [*ALL, "peek"]),
+    "nothing": ({}, [*ALL, "long lock", "peek"]),
     "β's ln n": ({"radius": RADIUS * [1, 0, 1, 1]}, ["tiger", "river"]),
-    "β's steps": ({"radius": RADIUS * [1, 1, 1, 0]}, ["lock"]),
+    "β's steps": ({"radius": RADIUS * [1, 1, 1, 0]}, ["lock", "long lock"]),
     "β's emission rows": ({"radius": RADIUS * [1, 1, 0, 1]}, ["tiger", "peek"]),
-    "ties": ({"ties": 0}, ALL),
+    "ties": ({"ties": 0}, [*ALL, "long lock"]),
     "the hedge": ({"hedge": 0}, ALL),
     "the hedge's fall": ({"slack": np.inf}, ["tiger", "river"]),
     "the smoothed fit": ({"smoothing": 0}, ALL),
@@ -77,6 +77,9 @@ def peek(key):
 PROBLEMS = {
     "lock": Case(
         lambda key: om.problems.revealing_lock(6, alpha=0.35, key=key), 200, {"alpha": 0.28}
+    ),
+    "long lock": Case(
+        lambda key: om.problems.revealing_lock(11, actions=3, key=key), 220, {"alpha": 0.25}
     ),
     "tiger": Case(tiger, 250),
     "river": Case(river, 150),

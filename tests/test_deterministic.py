@@ -59,7 +59,7 @@ def test_it_recommends_after_a_round_that_was_cut_short(stop):
     answer = LEARNER.recommend(state)
     assert answer.policy.horizon == 6 and answer.model.states == state.graph.found.max() + 1
     assert state.graph.counts[0].sum() == len(data) == stop
-    assert all(isinstance(leaf, np.ndarray | int) for leaf in jax.tree.leaves(state))
+    assert all(isinstance(leaf, np.ndarray | int | float) for leaf in jax.tree.leaves(state))
 
 
 def test_it_recommends_before_any_episode_and_needs_no_budget():
