@@ -43,8 +43,8 @@ class OMLE(LikelihoodLearner):
             replans after every episode, as the paper does.
         beta: The confidence set's radius, in nats: a number, a function of the episodes so far, or
             "theory" for that of Theorems 4 and 7 at c = 1. Left out, it is 1 + 0.3 ln(episodes),
-            plus 1.5 (√k - 1) if a state has k emission rows, plus 3 for each action of the horizon
-            if the tables change with the step. For `train` a number may be traced.
+            plus 1.5 (√k - 1) if a state has k emission rows, plus 2.4 for each action of the
+            horizon if the tables change with the step. For `train` a number may be traced.
         hedge: The policy is planned as if the fitted model, not the optimistic one, were true with
             this probability. So it backs off within an episode that refutes the optimistic model.
             It is lowered in a round where it would stop exploration. 0 is the paper's algorithm.

@@ -25,6 +25,7 @@ LAST_HEDGE = 0.02  # in a recommendation, this decides where the best fit sees n
 # What each new start is a neighbour of.
 _FIT_STARTS = ("fit",) * 6 + ("random",) * 3
 _SEARCH_STARTS = "leader", "leader", "fit", "random"
+_BY_STEP = 3  # times as many of those where tables change with the step, and so have more optima
 _KEPT, LEADERS = 4, 3  # the best fits and the last search's best models start the next fit too
 POPULATION = _KEPT + LEADERS + len(_FIT_STARTS)
 _ITERATIONS = 16
@@ -43,7 +44,7 @@ class Rules(NamedTuple):
         odds, plenty: When emissions stop being factored; see `Factored`.
     """
 
-    radius: Any = (1.0, 0.3, 1.5, 3.0)
+    radius: Any = (1.0, 0.3, 1.5, 2.4)
     ties: Any = 0.01
     slack: Any = 1e-3
     smoothing: Any = 1.0
@@ -73,8 +74,8 @@ class Round(NamedTuple):
 
     Attributes:
         fits: This round's, best first.
-        starts: New starts for a search: neighbours of the best fit and of the first leader, and a
-            random model.
+        starts: New starts for a search: neighbours of the best fit and of the first leader, and
+            random models.
         leaders: The best models of the last search.
         episodes: How many have been played.
         beta: The user's radius for this round, if there is one.
@@ -162,7 +163,8 @@ def refit(family: Family, memory: Memory, batch: Batch, rules: Rules) -> tuple[M
     keys = jax.random.split(_key(memory.key))
     family = replaced(family, structure=memory.structure)
     family = family.restructured(memory.fits.counts[0], rules.odds, rules.plenty)
-    best, origins = take(memory.fits, 0), np.array(_FIT_STARTS + _SEARCH_STARTS)
+    best = take(memory.fits, 0)
+    origins = np.array(_FIT_STARTS + _SEARCH_STARTS * (_BY_STEP if family.layout.stepped else 1))
     leader = best._replace(parameters=memory.leaders[0], counts=memory.leader_counts)
     parents = choose(origins == "leader", take(leader, None), take(best, None))
     drawn = new_starts(family, parents, origins == "random", keys[0])
