@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from omle_jax.analysis.operators import observable_operators as observable_operators
     from omle_jax.analysis.projection import project as project
     from omle_jax.analysis.revealing import revealing as revealing
+    from omle_jax.data.episodes import Episodes as Episodes
     from omle_jax.environments.jax_env import JaxEnv as JaxEnv
     from omle_jax.environments.simulation import simulate as simulate
     from omle_jax.formats.policy_writer import write_policy as write_policy
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
         viterbi as viterbi,
     )
     from omle_jax.learners.omle import OMLE as OMLE
-    from omle_jax.model.episodes import Episodes as Episodes
     from omle_jax.model.family import SoftmaxFamily as SoftmaxFamily
     from omle_jax.model.policy import Policy as Policy
     from omle_jax.model.pomdp import POMDP as POMDP
@@ -51,7 +51,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "POMDP": "model.pomdp",
-    "Episodes": "model.episodes",
+    "Episodes": "data.episodes",
     "Policy": "model.policy",
     "SoftmaxFamily": "model.family",
     "Task": "model.task",

@@ -2,8 +2,8 @@
 
 import jax
 
+from omle_jax.data.episodes import Episodes
 from omle_jax.environments.source import open_environment
-from omle_jax.model.episodes import Episodes
 
 
 def run_learner(env, learner, episodes, seed=0, stop=None, **settings):

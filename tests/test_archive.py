@@ -12,9 +12,9 @@ from oracles import FORMS, random_model
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced
+from omle_jax.data.flat import Flat, positions_within
+from omle_jax.data.row_index import RowIndex
 from omle_jax.learners.run import History, Run
-from omle_jax.model.flat import Flat, positions_within
-from omle_jax.model.row_index import RowIndex
 from omle_jax.model.spaces import Spaces
 from omle_jax.storage.archive import read_archive, write_archive
 

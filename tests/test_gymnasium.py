@@ -10,9 +10,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 
 import omle_jax as om
+from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON
 from omle_jax.environments.returns import episode_returns
 from omle_jax.environments.source import open_environment
-from omle_jax.model.episodes import TERMINATED, UNSEEN, WENT_ON
 from omle_jax.model.spaces import as_label
 
 KEY = jax.random.key(0)

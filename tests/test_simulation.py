@@ -10,11 +10,11 @@ import pytest
 from oracles import FORMS, path_probabilities, random_model, random_tables
 
 import omle_jax as om
+from omle_jax.data.episodes import TERMINATED, UNSEEN
 from omle_jax.environments import tabular
 from omle_jax.environments.returns import episode_returns
 from omle_jax.environments.sampling import draw
 from omle_jax.environments.source import open_environment
-from omle_jax.model.episodes import TERMINATED, UNSEEN
 
 KEY = jax.random.key(0)
 

@@ -8,10 +8,10 @@ from oracles import path_probabilities, random_model
 from test_simulation import assert_mean, coin_with_an_end, paying_model, random_policy
 
 import omle_jax as om
+from omle_jax.data.episodes import TERMINATED, UNSEEN
 from omle_jax.environments.returns import returns_of
 from omle_jax.environments.rollout import rollout
 from omle_jax.environments.tasks import task_of
-from omle_jax.model.episodes import TERMINATED, UNSEEN
 
 KEY = jax.random.key(0)
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from omle_jax.base.arrays import at_step, contract, is_traced, namespace
 from omle_jax.base.checks import check_count, check_memory
 from omle_jax.base.display import Summarised
-from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import Spaces, match

@@ -12,9 +12,9 @@ import omle_jax as om
 from omle_jax.cli.model_tables import model_tables
 from omle_jax.cli.table_flags import table_keywords
 from omle_jax.cli.terminal import Result, facts
+from omle_jax.data.episodes import Episodes
 from omle_jax.formats.tables.writer import write_csv
 from omle_jax.model.entries import entries_frame
-from omle_jax.model.episodes import Episodes
 from omle_jax.storage.archive import MODEL_FILE, RUN_FILE
 from omle_jax.storage.lock import claimed_folder
 

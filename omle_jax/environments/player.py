@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from omle_jax.base.keys import generator
+from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON, Episodes
 from omle_jax.environments.actors import Agent, AgentActor, PolicyActor, Trace
 from omle_jax.environments.lanes import Lanes
-from omle_jax.model.episodes import TERMINATED, UNSEEN, WENT_ON, Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.spaces import Spaces, nearest_reward, show
 

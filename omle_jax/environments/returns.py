@@ -5,7 +5,7 @@ from typing import Any
 from jaxtyping import Float
 
 from omle_jax.base.arrays import AnyArray, namespace
-from omle_jax.model.episodes import Episodes, reindexed
+from omle_jax.data.episodes import Episodes, reindexed
 from omle_jax.model.task import Task
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from omle_jax.base.arrays import float_type, replaced
+from omle_jax.data.episodes import TERMINATED, UNSEEN
 from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.environments.returns import paid_by
 from omle_jax.model.acting import Node, indexed_step, quantile_index
-from omle_jax.model.episodes import TERMINATED, UNSEEN
 from omle_jax.model.joint import joint
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP

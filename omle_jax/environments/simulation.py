@@ -10,6 +10,7 @@ import jax
 from omle_jax.base.arrays import is_traced, namespace
 from omle_jax.base.checks import check_count, check_discount, check_key, check_memory
 from omle_jax.base.compilation import under_jit
+from omle_jax.data.episodes import Episodes
 from omle_jax.environments.actors import Agent, check_agent
 from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.environments.lanes import ModelLane
@@ -20,7 +21,6 @@ from omle_jax.environments.sampling import indexed_for
 from omle_jax.environments.source import open_environment
 from omle_jax.environments.tabular import Simulator, agent_spaces
 from omle_jax.environments.tasks import check_declaration, task_of
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.joint import joint
 from omle_jax.model.policy import Policy, check_policy
 from omle_jax.model.pomdp import POMDP, Reward, with_task

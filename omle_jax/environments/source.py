@@ -9,12 +9,12 @@ import numpy as np
 
 from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.checks import check_count, check_memory
+from omle_jax.data.episodes import Episodes
 from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.environments.lanes import JaxLanes
 from omle_jax.environments.player import Player
 from omle_jax.environments.tabular import Simulator
 from omle_jax.environments.tasks import check_declaration, task_of
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP, Reward
 from omle_jax.model.symbols import emitting, step_emission, step_reward
 from omle_jax.model.task import Task

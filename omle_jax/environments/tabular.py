@@ -8,9 +8,9 @@ import numpy as np
 from omle_jax.base.arrays import at_step, float_type, is_traced, replaced
 from omle_jax.base.checks import check_concrete, check_memory
 from omle_jax.base.keys import generator
+from omle_jax.data.episodes import TERMINATED, UNSEEN, Episodes
 from omle_jax.environments.emitters import ChannelEmitter, Emitted, Emitter
 from omle_jax.environments.sampling import Controller, draw, indexed_for
-from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes
 from omle_jax.model.policy import Policy, check_policy, unrolled
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces, as_reward_values, nearest_reward, show

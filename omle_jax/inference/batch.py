@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import AnyArray, float_type, replaced, take
+from omle_jax.data.episodes import Episodes
 from omle_jax.inference import passes, sharding
 from omle_jax.inference.encoding import Coded, encode, encode_groups
 from omle_jax.inference.tables import Tables, tables_of
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP
 
 

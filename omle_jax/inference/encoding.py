@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Int
 
 from omle_jax.base.arrays import AnyArray, is_traced, namespace
+from omle_jax.data.episodes import TERMINATED, UNSEEN, Episodes, check_episodes
 from omle_jax.inference.tables import code_shape
-from omle_jax.model.episodes import TERMINATED, UNSEEN, Episodes, check_episodes
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Labels, Spaces, nearest_reward, positions, show
 

@@ -15,12 +15,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from omle_jax.base.arrays import at_step, contract, is_traced, summed
 from omle_jax.base.compilation import quick_jit
+from omle_jax.data.episodes import Episodes
 from omle_jax.inference.encoding import Coded, encode
 from omle_jax.inference.tables import Tables, by_code, tables_of
 from omle_jax.inference.xla.exact import first_factors, step_factors
 from omle_jax.inference.xla.guards import everywhere, in_bounds, rescaling, tiny, trusted
 from omle_jax.inference.xla.wide import Wide
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.symbols import emitting, opening_emission, stacked, step_emission
 

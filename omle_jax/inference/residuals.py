@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from omle_jax.base.arrays import at_step
+from omle_jax.data.episodes import Episodes
+from omle_jax.data.excerpt import excerpt
 from omle_jax.inference.encoding import Coded, code_shape, encode
-from omle_jax.model.episodes import Episodes
-from omle_jax.model.excerpt import excerpt
 from omle_jax.model.joint import channel_models
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import emitting, opening_emission, stacked, step_emission

@@ -10,10 +10,10 @@ from jaxtyping import Float, Int, UInt32
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_count
 from omle_jax.base.keys import generator
+from omle_jax.data.episodes import Episodes
 from omle_jax.environments.returns import episode_returns
 from omle_jax.learners.budget import check_learner, exploiting, within
 from omle_jax.learners.protocol import Learner, Proposal, Recommendation
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task

@@ -8,9 +8,9 @@ import jax
 
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_count
+from omle_jax.data.episodes import Episodes
 from omle_jax.learners.budget import check_learner, exploiting, within
 from omle_jax.learners.protocol import Learner, Proposal, Recommendation
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task

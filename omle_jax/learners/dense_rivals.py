@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 
 from omle_jax.base.arrays import replaced
+from omle_jax.data.episodes import Episodes
 from omle_jax.families.cloned.contexts import log_evidence, log_likelihood
 from omle_jax.learners.cloned_round import Clones
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.episodes import Episodes
 
 _SIZES = 2, 4, 8, 12  # each costs seconds to compile
 _FIRST, _SPACING = 8, 1.5  # the episodes at the first contest, and their growth until the next

@@ -9,10 +9,10 @@ from jaxtyping import Int
 
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_count, check_memory, check_number
+from omle_jax.data.episodes import Episodes, check_episodes, reindexed
 from omle_jax.learners.budget import exploiting
 from omle_jax.learners.protocol import Proposal, Recommendation, check_declared
 from omle_jax.learners.state_graph import UNKNOWN, StateGraph, best_actions
-from omle_jax.model.episodes import Episodes, check_episodes, reindexed
 from omle_jax.model.policy import Policy, then_uniform
 from omle_jax.model.spaces import nearest_reward
 from omle_jax.model.task import Task

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from omle_jax.base.keys import seed_of
+from omle_jax.data.episodes import Episodes
 from omle_jax.environments.returns import episode_returns
 from omle_jax.environments.source import Environment
 from omle_jax.inference.residuals import too_few_states
@@ -16,7 +17,6 @@ from omle_jax.learners.budget import within
 from omle_jax.learners.protocol import Learner, Proposal
 from omle_jax.learners.regret import RegretMeter
 from omle_jax.learners.run import History, Run
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.task import Task
 
 Metrics = dict[str, Any]

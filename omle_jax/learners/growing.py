@@ -11,13 +11,13 @@ import numpy as np
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_number
 from omle_jax.base.keys import generator
+from omle_jax.data.episodes import Episodes, reindexed
 from omle_jax.families.cloned.memories import Memory
 from omle_jax.families.cloned.prefixes import prefixes
 from omle_jax.inference.sharding import spans_processes
 from omle_jax.learners import cloned_round, dense_rivals
 from omle_jax.learners.dense_rivals import Rivals
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.episodes import Episodes, reindexed
 from omle_jax.model.policy import Policy
 from omle_jax.model.spaces import match
 from omle_jax.model.task import Task

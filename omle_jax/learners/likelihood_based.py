@@ -11,6 +11,7 @@ from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.checks import check_count, check_number
 from omle_jax.base.compilation import quick_jit
 from omle_jax.base.keys import generator
+from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.environments.returns import episode_returns
 from omle_jax.families.base import Family
 from omle_jax.families.factored import Factored
@@ -28,7 +29,6 @@ from omle_jax.inference.encoding import encode
 from omle_jax.learners import growing, round as rounds
 from omle_jax.learners.open_tasks import in_symbols, widened
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.episodes import Episodes, check_episodes
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy, then_uniform
 from omle_jax.model.pomdp import EmissionGiven, check_emission_given

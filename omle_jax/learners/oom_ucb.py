@@ -9,12 +9,12 @@ import numpy as np
 from omle_jax.analysis.revealing import revealing
 from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.checks import check_count, check_key, check_number
+from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.model_class import constrained, family_of, public_model
 from omle_jax.inference.encoding import encode
 from omle_jax.learners.moments import Moments, moment_search, no_moments
 from omle_jax.learners.protocol import Proposal, Recommendation, check_declared
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task

@@ -8,7 +8,7 @@ import jax
 
 from omle_jax.base.checks import check_count
 from omle_jax.base.display import Summarised
-from omle_jax.model.episodes import Episodes
+from omle_jax.data.episodes import Episodes
 from omle_jax.model.policy import Policy, check_policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task

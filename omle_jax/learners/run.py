@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from omle_jax.base.display import Summarised
-from omle_jax.model.episodes import Episodes
+from omle_jax.data.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from omle_jax.base.arrays import choose, replaced, take
 from omle_jax.base.compilation import quick_jit, with_one_vmap
 from omle_jax.base.display import Summarised
+from omle_jax.data.episodes import Episodes
 from omle_jax.environments.returns import returns_of
 from omle_jax.environments.rollout import Trajectory, rollout
 from omle_jax.families.base import Family
@@ -18,7 +19,6 @@ from omle_jax.inference.batch import Batch
 from omle_jax.inference.encoding import encode
 from omle_jax.learners import round as rounds
 from omle_jax.learners.likelihood_based import LikelihoodLearner
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.policy import Policy, in_spaces
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import emitting

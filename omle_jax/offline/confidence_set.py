@@ -10,9 +10,9 @@ import numpy as np
 from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.checks import check_concrete, check_horizon
 from omle_jax.base.keys import generator
+from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.families.base import Parameters
 from omle_jax.families.model_class import constrained, public_model
-from omle_jax.model.episodes import Episodes, check_episodes
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces
 from omle_jax.offline.log import checked_log

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from omle_jax.base.checks import check_concrete
+from omle_jax.data.episodes import Episodes, check_episodes
+from omle_jax.data.flat import positions_within, spans
+from omle_jax.data.frames import has_opening_rows, labelled
+from omle_jax.data.row_index import unpacked
 from omle_jax.inference.encoding import length_groups
 from omle_jax.inference.posterior import smooth_beliefs, viterbi
-from omle_jax.model.episodes import Episodes, check_episodes
-from omle_jax.model.flat import positions_within, spans
-from omle_jax.model.frames import has_opening_rows, labelled
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.model.row_index import unpacked
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 
 from omle_jax.base.arrays import float_type, take
+from omle_jax.data.episodes import Episodes
+from omle_jax.data.excerpt import excerpt
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.tabular import Tabular
 from omle_jax.inference.encoding import encode
 from omle_jax.inference.tables import code_shape
-from omle_jax.model.episodes import Episodes
-from omle_jax.model.excerpt import excerpt
 from omle_jax.model.symbols import emitting
 
 _MOST_STEPS, _SAMPLES, _MOST_FEATURES = 5000, 8, 24

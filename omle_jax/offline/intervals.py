@@ -10,8 +10,8 @@ import numpy as np
 from omle_jax.base.arrays import float_type
 from omle_jax.base.checks import check_concrete, normal_quantile
 from omle_jax.base.display import Summarised
+from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Parameters
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.family import rows_of, with_rows
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Horizon, Policy, check_policy

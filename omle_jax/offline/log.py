@@ -9,12 +9,12 @@ from jax.sharding import Mesh
 
 from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.checks import as_table
+from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.families.base import Family
 from omle_jax.families.custom import Custom
 from omle_jax.families.model_class import around, family_of
 from omle_jax.inference import sharding
 from omle_jax.inference.batch import Batch, episode_batch
-from omle_jax.model.episodes import Episodes, check_episodes
 from omle_jax.model.family import by_table, rows_of
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.symbols import emitting

@@ -9,7 +9,7 @@ import jax
 from omle_jax.analysis.revealing import revealing
 from omle_jax.base.checks import check_number
 from omle_jax.base.display import Summarised
-from omle_jax.model.episodes import Episodes
+from omle_jax.data.episodes import Episodes
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP, EmissionGiven, Reward
 from omle_jax.offline.confidence_set import ConfidenceSet

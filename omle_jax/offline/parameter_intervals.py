@@ -16,11 +16,11 @@ import numpy as np
 
 from omle_jax.base.arrays import replaced, take
 from omle_jax.base.checks import check_concrete, normal_quantile
+from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family
 from omle_jax.families.model_class import around
 from omle_jax.inference.batch import Batch
 from omle_jax.model.entries import entries_frame
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.family import SoftmaxFamily, rows_of, with_rows
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.offline.log import checked_log

@@ -12,11 +12,11 @@ from omle_jax.base.arrays import float_type
 from omle_jax.base.checks import check_concrete, check_count
 from omle_jax.base.display import Summarised
 from omle_jax.base.keys import generator
+from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference import sharding
 from omle_jax.inference.likelihood import log_likelihood
 from omle_jax.model.entries import row_axes
-from omle_jax.model.episodes import Episodes, check_episodes
 from omle_jax.model.family import rows_of
 from omle_jax.model.pomdp import POMDP, EmissionGiven
 from omle_jax.offline.fitting import Fit, misses_patterns, noted, reported

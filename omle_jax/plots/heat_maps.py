@@ -7,7 +7,7 @@ import numpy as np
 
 from omle_jax.base.arrays import at_step
 from omle_jax.base.checks import check_count
-from omle_jax.model.episodes import Episodes, check_episodes
+from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.model.joint import channel_models
 from omle_jax.model.pomdp import EMISSION_AXES, POMDP, check_model
 from omle_jax.model.spaces import Spaces, as_label, show

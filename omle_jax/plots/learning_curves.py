@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from omle_jax.base.checks import check_count
+from omle_jax.data.episodes import Episodes
 from omle_jax.learners.run import History
-from omle_jax.model.episodes import Episodes
 from omle_jax.plots.canvas import axes, finish, legend
 from omle_jax.plots.curves import history_of
 

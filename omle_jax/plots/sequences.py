@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from omle_jax.model.episodes import Episodes
-from omle_jax.model.flat import positions_within
+from omle_jax.data.episodes import Episodes
+from omle_jax.data.flat import positions_within
 from omle_jax.model.pomdp import POMDP
 from omle_jax.plots.canvas import AS_TYPED, axes, named, text_of
 

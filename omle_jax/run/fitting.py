@@ -8,10 +8,10 @@ import optax
 
 from omle_jax.base.checks import check_concrete, check_count, check_number
 from omle_jax.base.keys import generator
+from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family
 from omle_jax.inference.likelihood import log_likelihood
 from omle_jax.inference.sharding import agreed
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.pomdp import POMDP, EmissionGiven
 from omle_jax.model.symbols import emitting
 from omle_jax.offline.fitting import Fit, misses_patterns, noted, reported

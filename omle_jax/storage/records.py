@@ -13,13 +13,13 @@ import numpy as np
 
 from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.checks import check_distributions, normalised
+from omle_jax.data.episodes import Episodes
+from omle_jax.data.flat import Flat
+from omle_jax.data.row_index import RowIndex
 from omle_jax.learners.run import History, Run
-from omle_jax.model.episodes import Episodes
 from omle_jax.model.family import TABLES
-from omle_jax.model.flat import Flat
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.row_index import RowIndex
 from omle_jax.model.spaces import as_labels, nearest_reward
 from omle_jax.storage.fields import (
     Record,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from omle_jax.model.episodes import UNSEEN, Episodes
+from omle_jax.data.episodes import UNSEEN, Episodes
 from omle_jax.model.reward_bins import MOST_REWARDS, reward_bins
 from omle_jax.model.spaces import nearest_reward
 

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from omle_jax.data.flat import TERMINATED, UNSEEN, offsets, positions_within
 from omle_jax.formats.tables.columns import Column
 from omle_jax.formats.tables.values import read_flags
-from omle_jax.model.flat import TERMINATED, UNSEEN, offsets, positions_within
 
 
 @dataclasses.dataclass

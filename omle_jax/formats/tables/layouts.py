@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from omle_jax.data.row_index import RowIndex, type_name
 from omle_jax.formats.tables.columns import Column
 from omle_jax.formats.tables.ids import doubt_merging, read_ids
 from omle_jax.formats.tables.request import Request
@@ -13,7 +14,6 @@ from omle_jax.formats.tables.sources import plain, read_columns
 from omle_jax.formats.tables.steps import Timeline, in_step_order, in_table_order
 from omle_jax.formats.tables.values import number, without
 from omle_jax.formats.tables.wide import stacked_waves, wave_timeline
-from omle_jax.model.row_index import RowIndex, type_name
 
 _MARKS = {"na", "n/a", "nan", "null", "<na>", "#n/a", ".", "-", "?"}
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from omle_jax.data.episodes import Episodes, encode_ids
+from omle_jax.data.flat import TERMINATED, UNSEEN, Flat
 from omle_jax.formats.tables.actions import Rows, check_actions, implied_actions, read_endings
 from omle_jax.formats.tables.bins import cut
 from omle_jax.formats.tables.columns import Column
 from omle_jax.formats.tables.labels import read_labels, read_rewards
 from omle_jax.formats.tables.layouts import Steps, read_steps
 from omle_jax.formats.tables.request import Request, known_labels, known_spaces, make_request
-from omle_jax.model.episodes import Episodes, encode_ids
-from omle_jax.model.flat import TERMINATED, UNSEEN, Flat
 from omle_jax.model.spaces import Spaces, as_label, show
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from omle_jax.data.flat import positions_within
+from omle_jax.data.row_index import RowIndex, packed, type_name
 from omle_jax.formats.tables.columns import Column
 from omle_jax.formats.tables.times import Scale, date_scale, time_scale
 from omle_jax.formats.tables.values import read_numbers, with_points
-from omle_jax.model.flat import positions_within
-from omle_jax.model.row_index import RowIndex, packed, type_name
 
 GAPS = ("error", "unobserved", "within")
 # Filling in may add this many steps, or this many for each row if that is more.

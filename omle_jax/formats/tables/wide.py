@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from omle_jax.data.flat import positions_within
+from omle_jax.data.row_index import RowIndex
 from omle_jax.formats.tables.columns import Column, Span
 from omle_jax.formats.tables.sources import plain
 from omle_jax.formats.tables.steps import Timeline
 from omle_jax.formats.tables.values import sort_key
-from omle_jax.model.flat import positions_within
-from omle_jax.model.row_index import RowIndex
 
 
 def wave_names(given: Any) -> list[Hashable]:

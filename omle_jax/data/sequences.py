@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from omle_jax.model.flat import TERMINATED, UNSEEN, Flat, offsets, positions_within
+from omle_jax.data.flat import TERMINATED, UNSEEN, Flat, offsets, positions_within
 from omle_jax.model.spaces import (
     Labels,
     Spaces,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from omle_jax.model.episodes import Episodes
-from omle_jax.model.flat import UNSEEN, Flat, positions_within
+from omle_jax.data.episodes import Episodes
+from omle_jax.data.flat import UNSEEN, Flat, positions_within
 
 _LONGEST = 2000  # actions, since the host takes one step at a time
 

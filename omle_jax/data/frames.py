@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from omle_jax.model.flat import TERMINATED, UNSEEN, Flat, positions_within
+from omle_jax.data.flat import TERMINATED, UNSEEN, Flat, positions_within
 from omle_jax.model.spaces import Labels, Spaces
 
 if TYPE_CHECKING:

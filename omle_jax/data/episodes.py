@@ -12,10 +12,10 @@ from jaxtyping import Int, UInt8
 
 from omle_jax.base.arrays import AnyArray, replaced, take
 from omle_jax.base.display import Summarised
-from omle_jax.model.flat import PADDING, TERMINATED, UNSEEN, WENT_ON, Flat
-from omle_jax.model.pooling import pooled, reindexed
-from omle_jax.model.row_index import RowIndex
-from omle_jax.model.sequences import as_endings, from_indices, per_episode
+from omle_jax.data.flat import PADDING, TERMINATED, UNSEEN, WENT_ON, Flat
+from omle_jax.data.pooling import pooled, reindexed
+from omle_jax.data.row_index import RowIndex
+from omle_jax.data.sequences import as_endings, from_indices, per_episode
 from omle_jax.model.spaces import Spaces, as_label, show
 
 if TYPE_CHECKING:
@@ -233,7 +233,7 @@ class Episodes(Summarised, eqx.Module):
 
     def to_dataframe(self) -> "pd.DataFrame":
         """One row per step, in the user's labels. A row's observation follows its action."""
-        from omle_jax.model.frames import episodes_frame
+        from omle_jax.data.frames import episodes_frame
 
         return episodes_frame(self.flat(), np.asarray(self.endings), self.spaces, self.ids)
 

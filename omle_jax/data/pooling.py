@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from omle_jax.data.flat import Flat
 from omle_jax.model.bins import overlap
-from omle_jax.model.flat import Flat
 from omle_jax.model.spaces import Labels, Spaces, as_reward_values, positions, show
 
 

@@ -1,0 +1,1 @@
+"""Episodes: what was done and seen, padded or end to end."""
