@@ -31,7 +31,8 @@ def under_jit() -> bool:
 def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """`equinox.filter_jit`, with less optimisation where it is the outermost one on a CPU."""
     plain = eqx.filter_jit(function)
-    quick = eqx.filter_jit(function, compiler_options=_CPU_OPTIONS)
+    options: dict[str, Any] = {"compiler_options": _CPU_OPTIONS}
+    quick = eqx.filter_jit(function, **options)
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -53,7 +54,9 @@ def with_one_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
         def on_arrays(*arrays: Any) -> Any:
             given = iter(arrays)
             whole = [next(given) if t else leaf for leaf, t in zip(leaves, traced, strict=True)]
-            result, rest = eqx.partition(function(*structure.unflatten(whole)), eqx.is_array)
+            result, rest = eqx.partition(
+                function(*jax.tree.unflatten(structure, whole)), eqx.is_array
+            )
             static.append(rest)
             return result
 

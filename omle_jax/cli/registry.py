@@ -30,7 +30,7 @@ def make_learner(name: str, **settings: Any) -> Any:
     """The learner of this name, with those of the settings that it takes."""
     from omle_jax import learners
 
-    taken = {key: settings.get(key) for key in settings_of(name)}
+    taken: dict[str, Any] = {key: settings.get(key) for key in settings_of(name)}
     taken = {key: value for key, value in taken.items() if value not in (None, AUTO)}
     kind = getattr(learners, LEARNERS[name][0])
     wraps = name in ("explore-then-commit", "boosted")

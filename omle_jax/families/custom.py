@@ -40,8 +40,9 @@ class Custom(Family):
         arrays, rest = eqx.partition(self.module, eqx.is_inexact_array)
         leaves, tree = jax.tree.flatten(arrays)
         ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
-        parts = zip(namespace(parameters).split(parameters, ends[:-1]), leaves, strict=True)
-        return eqx.combine(tree.unflatten(p.reshape(leaf.shape) for p, leaf in parts), rest)()
+        parts = namespace(parameters).split(parameters, ends[:-1])
+        parts = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+        return eqx.combine(jax.tree.unflatten(tree, parts), rest)()
 
     def update(self, parameters: Vector, counts: Matrix) -> Vector:
         nothing, everything = jnp.zeros_like(parameters), jnp.ones((), parameters.dtype)

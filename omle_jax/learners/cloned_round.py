@@ -80,7 +80,7 @@ def proposal(learner: Any, now: Clones, beta: float, bold: bool, size: int, rng:
         probs += np.maximum(blind, epsilon) * (1 / probs.shape[-1] - probs)
         policies.append(export.as_policy(plan.graph, now.tree.edges, now.spaces, probs))
     value = view.unit * float(counts @ [plan.value for plan in plans]) / size
-    metrics = {"states": export.count_states(graph, now.tree.edges)}
+    metrics: dict[str, float] = {"states": export.count_states(graph, now.tree.edges)}
     if learner.exploration == "optimistic":
         metrics |= {"optimistic_value": value, "beta": beta}
     else:

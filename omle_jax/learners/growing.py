@@ -102,7 +102,7 @@ def _contested(
     learner: Any, state: State, now: cloned_round.Clones, terms: dense_rivals.Terms
 ) -> State:
     assert state.data is not None
-    key = jax.random.wrap_key_data(state.seed, impl="threefry2x32")
+    key = jax.random.wrap_key_data(jax.device_put(state.seed), impl="threefry2x32")
     return replaced(
         state, rivals=dense_rivals.contest(learner, state.rivals, now, state.data, key, terms)
     )

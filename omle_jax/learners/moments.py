@@ -86,7 +86,7 @@ def moment_search(
         weights = jax.lax.stop_gradient(jax.nn.softmax(8 * squares / (squares.max() + 1e-9)))
         return (weights * squares).sum(), squares.max()
 
-    def step(state: tuple, noise: Array, softness: Array, rate: Array) -> tuple[tuple, Iterates]:
+    def step(state: tuple, noise: Array, softness: Any, rate: Any) -> tuple[tuple, Iterates]:
         start, moment, memory = state
         now, allowed = family.project(start, jnp.ones_like(start))
         upward, value, memory = goal.slope(family, now, memory, noise, softness)
@@ -99,7 +99,7 @@ def moment_search(
         moved = family.from_logits(logits + rate * direction)
         return (moved, moment, memory), Iterates(now, -square, value, allowed, value)
 
-    def climb(start: Parameters, noise: Array, softness: Array) -> Iterates:
+    def climb(start: Parameters, noise: Array, softness: Any) -> Iterates:
         state = start, adam.init(start), goal.start(family, start)
         rates = np.geomspace(0.3, 0.003, _STEPS, dtype=start.dtype)
         return jax.lax.scan(lambda s, x: step(s, *x), state, (noise, softness, rates))[1]

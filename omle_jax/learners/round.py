@@ -198,9 +198,9 @@ def decide(
     chosen = jnp.where(exploring, choice.parameters, best.parameters)
     smoothed = family.update(best.parameters, best.counts + rules.smoothing * family.unit_prior)
     hedge, promised = jnp.where(exploring, choice.hedge, LAST_HEDGE), choice.value
-    both = [objective.dynamics(family.seen(model)) for model in (chosen, smoothed)]
+    first, second = (objective.dynamics(family.seen(model)) for model in (chosen, smoothed))
     least = jnp.where(exploring, promised - rules.slack, -jnp.inf)
-    policy, value, fitted_value = hedged_plan(*both, hedge, least, keys[1])
+    policy, value, fitted_value = hedged_plan(first, second, hedge, least, keys[1])
     planned = objective.in_user_units(jnp.maximum(value, promised))
     decision = Decision(
         softened(policy, (exploring * choice.epsilon).astype(value.dtype)),

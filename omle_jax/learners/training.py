@@ -67,7 +67,8 @@ class Progress(NamedTuple):
 
     Attributes:
         decision: What to play next, for `size` episodes.
-        policies: For a mixture, every round's.
+        episodes, metrics: A stacked `Trajectory`, and the columns of `Trained.metrics`.
+        policies: For a mixture, every round's controller.
     """
 
     memory: rounds.Memory
@@ -76,9 +77,9 @@ class Progress(NamedTuple):
     played: Array
     rounds: Array
     refits: Array
-    episodes: Trajectory
-    metrics: dict[str, Array]
-    policies: Controller | None
+    episodes: Any = None
+    metrics: Any = None
+    policies: Any = None
 
 
 @quick_jit
@@ -99,14 +100,14 @@ def run(
     rows = total + -total % (1 if task.mesh is None else task.mesh.size)
     learner_key, play_key = jax.random.split(key)
 
-    def with_tail(plan: Controller, switch: Array) -> Policy:
+    def with_tail(plan: Controller, switch: Any) -> Policy:
         probs = plan.action_probs
         probs = choose(np.arange(task.horizon) < switch, probs, 1 / probs.shape[-1] + 0 * probs)
         return in_spaces(as_policy(plan._replace(action_probs=probs), seen.spaces), task.spaces)
 
     def play(now: Progress) -> tuple[Trajectory, dict[str, Array]]:
         """A round's episodes and their metrics, for as many as a round can have."""
-        share = np.arange(most) // jnp.maximum(now.size // len(switches), 1) % len(switches)
+        share: Any = np.arange(most) // jnp.maximum(now.size // len(switches), 1) % len(switches)
         policies = jax.vmap(with_tail, (None, 0))(now.decision.policy, switches)
         keys = jax.random.split(jax.random.fold_in(play_key, now.rounds), most)
         share = share if len(switches) > 1 else None
@@ -160,7 +161,7 @@ def run(
     memory = rounds.first_memory(family, jax.random.bits(learner_key, (2,), jnp.uint32))
     zero, blank = jnp.int32(0), rounds.blank_decision(learner, family, objective)
     # With no data every policy is as good as any other, so the first episode is uniform.
-    start = Progress(memory, blank, zero + 1, *(zero,) * 3, *(None,) * 3)
+    start = Progress(memory, blank, zero + 1, played=zero, rounds=zero, refits=zero)
     episodes, metrics = jax.tree.map(by_episode, jax.eval_shape(play, start))
     policies = None
     if getattr(learner, "mixture", False):

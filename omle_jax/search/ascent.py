@@ -84,7 +84,7 @@ def constrained_argmax(
     and `steps` steps are taken. `ties` is as for `verified`.
     """
     count, dtype = len(starts), starts.dtype
-    kept = np.linspace(0.9, 0.3, count, dtype=dtype)
+    kept: AnyArray = np.linspace(0.9, 0.3, count, dtype=dtype)
 
     def aim(now: Parameters, memory: Any, noise: Array, softness: Array) -> tuple:
         slope, value, memory = goal.slope(family, now, memory, noise, softness)

@@ -136,7 +136,7 @@ def action_values(graph: Graph, view: Outlook, tilt: Tilt) -> Values:
         weighted = graph.chance * worth
         mean = np.bincount(graph.source, weighted, size).reshape(shape)
         variance = np.bincount(graph.source, weighted * worth, size).reshape(shape) - mean**2
-        mean += tilt.deviations * np.sqrt(np.maximum(variance - 1e-12, 0))
+        mean = mean + tilt.deviations * np.sqrt(np.maximum(variance - 1e-12, 0))
         quality[step] = mean + tilt.surprise[step % len(tilt.surprise)] * (tilt.worth[step] - mean)
         values[:-1] = quality[step].max(1)
     return quality

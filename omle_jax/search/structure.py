@@ -82,7 +82,7 @@ def _revised(
     tree: Prefixes, memories: Sequence[Memory], shortlist: Sequence[Memory], rng: Rng
 ) -> list[Contexts]:
     """Fits with one of the memories dropped, or changed in the light of the others. Best first."""
-    place = rng.integers(len(memories))
+    place = int(rng.integers(len(memories)))
     earlier, later = fit(tree, memories[:place]), memories[place + 1 :]
     rest = fit(tree, later, earlier)
     candidates = [memories[place], *shortlist]

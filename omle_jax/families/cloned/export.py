@@ -115,8 +115,10 @@ def as_model(graph: Graph, edges: Edges, spaces: Spaces, task: Task) -> POMDP:
         ends=shape[2] > 1,
     )
     # Its plans may meet what it has not: further labels, and rewards other than the bins' means.
-    flags = {"open_observations": spaces.open_observations, "open_rewards": bool(edges.rewards)}
-    return replaced(model, spaces=dataclasses.replace(model.spaces, **flags))
+    opened = dataclasses.replace(
+        model.spaces, open_observations=spaces.open_observations, open_rewards=bool(edges.rewards)
+    )
+    return replaced(model, spaces=opened)
 
 
 def count_states(graph: Graph, edges: Edges) -> int:

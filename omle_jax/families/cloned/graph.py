@@ -131,10 +131,11 @@ def _merged(graph: Graph) -> Graph:
     number = np.append(np.searchsorted(kept, first[kind]), ENDED)
     node, action = np.divmod(graph.source, actions)
     arcs = first[kind[node]] == node
-    return Graph(
-        *(column[kept] for column in graph[:4]),
+    by_node = [column[kept] for column in graph[:4]]
+    by_arc = [
         (number[node] * actions + action)[arcs],
         graph.edge[arcs],
         number[graph.target[arcs]],
         graph.chance[arcs],
-    )
+    ]
+    return Graph(*by_node, *by_arc)
