@@ -1,6 +1,6 @@
 """OOM-UCB's confidence set: models whose operators agree with counts (Jin et al., C.2)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
