@@ -311,3 +311,14 @@ def test_episodes_without_rewards_are_refused():
     state = om.OMLE().init(om.Task(observations=2, actions=1, horizon=2), key=KEY)
     with pytest.raises(ValueError, match="every step's reward"):
         om.OMLE().observe(state, om.Episodes.from_sequences([[0, 1]]))
+
+
+def test_a_dense_plan_that_the_episodes_refute_is_not_recommended(monkeypatch, maze_run):
+    hopeful = paying(MAZE, lambda reward: reward + np.c_[[0, 0, 0, 0.8]][:, :, None, None])
+    westward = om.Policy.from_actions(MAZE.spaces, ["west"] * 7)
+    dense = om.learners.Recommendation(westward, hopeful)
+    cloned = om.learners.Recommendation(maze_run.policy, maze_run.model)
+    assert om.evaluate(hopeful, westward) > om.evaluate(hopeful, cloned.policy)
+    monkeypatch.setattr(om.OMLE, "recommend", lambda learner, state: dense)
+    rivals = dense_rivals.Rivals(80, {2: None}, 2)
+    assert dense_rivals.recommendation(om.OMLE(), rivals, cloned) is cloned

@@ -14,6 +14,7 @@ from omle_jax.data.episodes import Episodes
 from omle_jax.families.cloned.contexts import log_evidence, log_likelihood
 from omle_jax.learners.cloned_round import Clones
 from omle_jax.learners.protocol import Proposal, Recommendation
+from omle_jax.planning.evaluation import evaluate
 
 _SIZES = 2, 4, 8, 12  # each costs seconds to compile
 _FIRST, _SPACING = 8, 1.5  # the episodes at the first contest, and their growth until the next
@@ -93,10 +94,21 @@ def proposal(learner: Any, rivals: Rivals, data: Episodes) -> tuple[Proposal, Ri
     return chosen, rivals._replace(states=rivals.states | {size: state})
 
 
-def recommendation(learner: Any, rivals: Rivals) -> Recommendation:
-    """That of the winner of a contest that was held on all the episodes."""
+def recommendation(learner: Any, rivals: Rivals, cloned: Recommendation) -> Recommendation:
+    """That of the last contest's winner or of the clones, whichever earns more in both models.
+
+    A model that predicts the episodes well may still plan through actions that they seldom hold.
+    """
     assert rivals.winner is not None
-    return replaced(learner, states=rivals.winner).recommend(rivals.states[rivals.winner])
+    dense = replaced(learner, states=rivals.winner).recommend(rivals.states[rivals.winner])
+
+    def value(candidate: Recommendation) -> float:
+        # The two forms may have binned the rewards differently.
+        spaces = dataclasses.replace(candidate.policy.spaces, open_rewards=True)
+        policy = replaced(candidate.policy, spaces=spaces)
+        return sum(float(evaluate(judge.model, policy)) for judge in (dense, cloned) if judge.model)
+
+    return max(dense, cloned, key=value)
 
 
 def _tempered(likelihood: float, evidence: float, share: float) -> float:

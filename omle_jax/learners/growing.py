@@ -93,9 +93,10 @@ def recommend(learner: Any, state: State) -> Recommendation:
         return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
     now, state = _searched(state, _SEARCHES, _generator(state))
     state = _contested(learner, state, now, dense_rivals.RECOMMENDING)
+    cloned = cloned_round.recommendation(now)
     if state.rivals.winner is None:
-        return cloned_round.recommendation(now)
-    return dense_rivals.recommendation(learner, state.rivals)
+        return cloned
+    return dense_rivals.recommendation(learner, state.rivals, cloned)
 
 
 def _contested(
