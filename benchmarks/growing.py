@@ -19,6 +19,7 @@ import numpy as np
 import records
 
 import omle_jax as om
+from omle_jax.model.symbols import as_learner_sees
 
 FIRST_SEED = 1000  # the defaults were tuned on seeds below 200
 PUBLIC = {"tmaze5": 500, "light_maze": 500} | dict.fromkeys(
@@ -53,7 +54,7 @@ class Scale:
         self.solved = 0.95 if self.exact else 0.9
         if self.exact:
             self.low = float(om.evaluate(env, om.Policy.uniform(env.spaces, env.horizon)))
-            self.high = om.plan(env, beliefs=256, seconds=None).value
+            self.high = om.plan(as_learner_sees(env), beliefs=256, seconds=None).value
 
     def of_returns(self, returns):
         if not self.exact:

@@ -94,13 +94,15 @@ def proposal(learner: Any, rivals: Rivals, data: Episodes) -> tuple[Proposal, Ri
     return chosen, rivals._replace(states=rivals.states | {size: state})
 
 
-def recommendation(learner: Any, rivals: Rivals, cloned: Recommendation) -> Recommendation:
+def recommendation(learner: Any, rivals: Rivals, cloned: Recommendation | None) -> Recommendation:
     """That of the last contest's winner or of the clones, whichever earns more in both models.
 
     A model that predicts the episodes well may still plan through actions that they seldom hold.
     """
     assert rivals.winner is not None
     dense = replaced(learner, states=rivals.winner).recommend(rivals.states[rivals.winner])
+    if cloned is None:
+        return dense
 
     def value(candidate: Recommendation) -> float:
         # The two forms may have binned the rewards differently.

@@ -92,10 +92,12 @@ def recommend(learner: Any, state: State) -> Recommendation:
     if state.data is None:
         return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
     now, state = _searched(state, _SEARCHES, _generator(state))
+    # Dense plans that have been played are tested already, and need no second opinion.
+    tested = state.rivals.winner is not None
     state = _contested(learner, state, now, dense_rivals.RECOMMENDING)
-    cloned = cloned_round.recommendation(now)
     if state.rivals.winner is None:
-        return cloned
+        return cloned_round.recommendation(now)
+    cloned = None if tested else cloned_round.recommendation(now)
     return dense_rivals.recommendation(learner, state.rivals, cloned)
 
 
