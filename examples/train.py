@@ -31,9 +31,9 @@ def main():
     runs = jax.vmap(lambda key: om.train(env, learner, episodes=args.episodes, key=key))
 
     # Each device takes its share of the keys, and no device waits for another.
-    mesh, by_seed = jax.sharding.Mesh(jax.devices(), "seeds"), jax.P("seeds")
-    spread = jax.shard_map(runs, mesh=mesh, in_specs=by_seed, out_specs=by_seed, check_vma=False)
-    out = jax.jit(spread)(jax.random.split(jax.random.key(args.seed), args.seeds * mesh.size))
+    mesh = jax.make_mesh((jax.device_count(),), ("seeds",))
+    keys = jax.random.split(jax.random.key(args.seed), args.seeds * mesh.size)
+    out = jax.device_get(runs(jax.device_put(keys, jax.NamedSharding(mesh, jax.P("seeds")))))
 
     best = int(np.argmax(out.value))
     om.save(jax.tree.map(lambda leaf: leaf[best], out.policy), args.out / "policy.omle")

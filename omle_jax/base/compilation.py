@@ -75,6 +75,16 @@ def _merging(function: Callable[..., Any], mapped: list[bool] | None) -> Callabl
 
     @whole.def_vmap
     def rule(outer: int, batched: list[bool], *arrays: Any) -> tuple[Any, Any]:
+        shardings = [jax.typeof(array).sharding for array in itertools.compress(arrays, batched)]
+        for split in (sharding for sharding in shardings if sharding.spec[0] is not None):
+            # An axis that is sharded explicitly: each device maps its own share.
+            spec = jax.P(split.spec[0])
+            specs = tuple(spec if flag else jax.P() for flag in batched)
+            result = jax.shard_map(
+                jax.vmap(whole, tuple(0 if flag else None for flag in batched)),
+                mesh=split.mesh, in_specs=specs, out_specs=spec, check_vma=False,
+            )(*map(jax.reshard, arrays, (split.update(spec=each) for each in specs)))  # fmt: skip
+            return result, jax.tree.map(lambda _: True, result)
         if mapped is None:
             result = _merging(function, list(batched))(*arrays)
             return result, jax.tree.map(lambda _: True, result)
