@@ -181,6 +181,7 @@ class Episodes(Summarised, eqx.Module):
 
     @property
     def width(self) -> int:
+        """L, the number of actions that the padded arrays have room for."""
         return self.actions.shape[-1] if self.flat_width is None else self.flat_width
 
     @property
