@@ -24,7 +24,7 @@ from omle_jax.learners.moments import squared_residuals
 from omle_jax.learners.run import History
 from omle_jax.model.symbols import as_learner_sees
 
-FIRST_SEED = 1000  # the defaults were tuned on seeds below 200
+FIRST_SEED = 2000  # the defaults were tuned on seeds below 200
 PLANS = {}
 
 

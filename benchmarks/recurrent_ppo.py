@@ -4,13 +4,12 @@
     python benchmarks/growing.py --models FOLDER
     python benchmarks/recurrent_ppo.py --models FOLDER
 
-PPO runs with each of SETTINGS, and the best on each task is the one compared. Its deterministic
-policy is scored as OMLE's recommendation is. Runs go to OUT/ppo.jsonl and are not repeated, the
-table to OUT/ppo.md and the curves to OUT/ppo.png.
+On each task PPO runs once with each of SETTINGS, and the best goes on to further seeds. Its
+deterministic policy is scored as OMLE's recommendation is. Runs go to OUT/ppo.jsonl and are not
+repeated, the table to OUT/ppo.md and the curves to OUT/ppo.png.
 """
 
 import argparse
-import itertools
 import time
 from pathlib import Path
 
@@ -22,11 +21,15 @@ import records
 
 import omle_jax as om
 
+TUNED = "learning_rate", "ent_coef", "n_steps", "batch_size", "n_epochs"
 SETTINGS = {
-    "fast": {"learning_rate": 3e-3, "ent_coef": 0.01, "n_steps": 32},
-    "curious": {"learning_rate": 3e-3, "ent_coef": 0.05, "n_steps": 32},
-    "steady": {"learning_rate": 1e-3, "ent_coef": 0.02, "n_steps": 64},
+    "fast": (3e-3, 0.01, 32, 256, 4),
+    "curious": (3e-3, 0.05, 32, 256, 4),
+    "steady": (1e-3, 0.02, 64, 256, 4),
+    "bold": (1e-2, 0.02, 32, 256, 4),
+    "thorough": (1e-3, 0.02, 32, 256, 10),
 }
+BUDGETS = dict(zip(growing.AGAINST_PPO, (20_000, 10_000, 10_000), strict=True))
 COPIES = 8
 
 
@@ -50,8 +53,9 @@ def measure(name, scale, setting, episodes, seed):
     torch.set_num_threads(1)
     env, test = (make_vec_env(lambda: environment(scale), COPIES, seed=s) for s in (seed, 0))
     model = RecurrentPPO(
-        "MlpLstmPolicy", env, batch_size=256, n_epochs=4, seed=seed, device="cpu",
-        policy_kwargs={"lstm_hidden_size": 64, "net_arch": [64]}, **SETTINGS[setting],
+        "MlpLstmPolicy", env, seed=seed, device="cpu",
+        policy_kwargs={"lstm_hidden_size": 64, "net_arch": [64]},
+        **dict(zip(TUNED, SETTINGS[setting], strict=True)),
     )  # fmt: skip
     curve, began = [], time.process_time()
 
@@ -77,6 +81,15 @@ def needed(group):
     return median, f"{median:,.0f}" if np.isfinite(median) else f"over {budget:,}"
 
 
+def best_setting(runs):
+    """That of the first seed's run that is solved soonest, or else scores most on the way."""
+
+    def rank(run):
+        return needed([run])[0], -np.mean([score for _, score in run["curve"][-3:]])
+
+    return min((run for run in runs if run["seed"] == growing.FIRST_SEED), key=rank)["setting"]
+
+
 def report(out):
     ours, theirs = (records.read(out / name) for name in ("growing.jsonl", "ppo.jsonl"))
     names = [name for name in growing.AGAINST_PPO if any(r["problem"] == name for r in theirs)]
@@ -86,13 +99,9 @@ def report(out):
     rows = []
     for name, ax in zip(names, axes[0], strict=True):
         own, ppo = ([r for r in runs if r["problem"] == name] for runs in (ours, theirs))
-        groups = [[r for r in ppo if r["setting"] == setting] for setting in SETTINGS]
-        best = min(
-            filter(None, groups),
-            key=lambda group: (needed(group)[0], -np.mean([r["curve"][-1][1] for r in group])),
-        )
-        rows.append([name, needed(own)[1], len(own), needed(best)[1], best[0]["setting"], len(ppo)])
-        for label, group, colour in ("OMLE()", own, "C0"), ("recurrent PPO", ppo, "C1"):
+        best = [run for run in ppo if run["setting"] == best_setting(ppo)]
+        rows.append([name, needed(own)[1], len(own), needed(best)[1], len(best), best_setting(ppo)])
+        for label, group, colour in ("OMLE()", own, "C0"), ("recurrent PPO", best, "C1"):
             lines = [ax.plot(*np.transpose(r["curve"]), colour, alpha=0.6)[0] for r in group]
             lines[0].set_label(label)
         ax.set(title=name, xscale="log", xlabel="episodes")
@@ -100,7 +109,7 @@ def report(out):
     axes[0, 0].legend(frameon=False)
     figure.tight_layout()
     figure.savefig(out / "ppo.png", dpi=110)
-    print(table := records.table(["Task", "OMLE", "Runs", "PPO", "Best setting", "Runs"], rows))
+    print(table := records.table(["Task", "OMLE", "Runs", "PPO", "Runs", "Best setting"], rows))
     (out / "ppo.md").write_text(table + "\n")
 
 
@@ -108,18 +117,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", type=Path, required=True, help="folder of .POMDP files")
     parser.add_argument("--problems", nargs="+", default=growing.AGAINST_PPO)
-    parser.add_argument("--settings", nargs="+", default=list(SETTINGS), choices=SETTINGS)
     parser.add_argument("--seeds", type=int, default=3, help="0 only redraws the report")
-    parser.add_argument("--episodes", type=int, default=30_000, help="the most for one run")
+    parser.add_argument("--episodes", type=int, help="in place of each task's budget")
     parser.add_argument("--out", type=Path, default=records.RESULTS)
     options = parser.parse_args()
     known, path = growing.cases(options.models), options.out / "ppo.jsonl"
-    done = {(r["problem"], r["setting"], r["seed"]) for r in records.read(path)}
-    seeds = range(growing.FIRST_SEED, growing.FIRST_SEED + options.seeds)
-    for name, setting, seed in itertools.product(options.problems, options.settings, seeds):
-        if (name, setting, seed) not in done:
-            scale = growing.Scale(known[name][0]())
-            records.append(path, measure(name, scale, setting, options.episodes, seed))
+    for seed in range(growing.FIRST_SEED, growing.FIRST_SEED + options.seeds):
+        for name in options.problems:
+            runs = [run for run in records.read(path) if run["problem"] == name]
+            scale, episodes = growing.Scale(known[name][0]()), options.episodes or BUDGETS[name]
+            for setting in SETTINGS if seed == growing.FIRST_SEED else [best_setting(runs)]:
+                if (setting, seed) not in {(run["setting"], run["seed"]) for run in runs}:
+                    records.append(path, measure(name, scale, setting, episodes, seed))
     report(options.out)
 
 

@@ -18,7 +18,10 @@ import numpy as np
 from omle_jax.base.arrays import is_traced
 
 # On a CPU these compile a learner's round in a third of the time, and it runs as fast.
-_CPU_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1}
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
 if jax.__version_info__ < (0, 11):
     _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
