@@ -30,6 +30,7 @@ class Family(eqx.Module):
         rewards: The values through which hidden rewards are seen, if they are.
         alpha: The least revealing strength that a model may have, over `window` steps.
         prior: Pseudo-counts that a fit adds to the data's.
+        sharing: The counts that a row may borrow from each row like it; see `borrowed`.
         splits: The share of neighbours that are a split and a merge of states.
         structure: What a learner has concluded about the form of the tables; see `restructured`.
     """
@@ -41,6 +42,7 @@ class Family(eqx.Module):
     alpha: float = eqx.field(static=True, default=0.0, kw_only=True)
     window: int = eqx.field(static=True, default=1, kw_only=True)
     prior: Any = eqx.field(default=0.0, kw_only=True)
+    sharing: Any = eqx.field(default=None, kw_only=True)
     splits: float = eqx.field(static=True, default=0.4, kw_only=True)
     structure: Any = eqx.field(default=None, kw_only=True)
 
@@ -89,6 +91,10 @@ class Family(eqx.Module):
     def soften(self, parameters: Parameters, share: Any) -> Parameters:
         """Nearly the same model, with no probability so small that a search is stuck on it."""
         return parameters
+
+    def borrowed(self, counts: Matrix) -> Any:
+        """Pseudo-counts that rows take from others, which probably resemble them."""
+        return 0
 
     def restructured(self, counts: Matrix, odds: Any, plenty: Any) -> Self:
         """The family after any change of `structure` that a fit's counts call for."""
@@ -143,7 +149,7 @@ class Family(eqx.Module):
 
     @property
     def unit_prior(self) -> Matrix:
-        """One count spread over each row: the prior of smoothing, drawing and weighing evidence."""
+        """One count spread over each row: the prior of smoothing and of drawing."""
         free = jnp.asarray(self.layout.free, self.layout.fixed.dtype)
         return free / jnp.maximum(totals(free), 1)
 
@@ -157,10 +163,14 @@ class Family(eqx.Module):
         return self.update(parameters, gamma(counts + self.unit_prior, noise))
 
     def log_evidence(self, counts: Matrix) -> Float[Array, " rows"]:
-        """Each row's marginal log-likelihood under `unit_prior`."""
-        counts, prior = jnp.where(self.layout.free, counts, 0), self.unit_prior + ~self.layout.free
-        entries = totals(_log_gamma(counts + prior) - _log_gamma(prior))
-        return (entries - _log_gamma(totals(counts) + 1))[:, 0]
+        """Each row's marginal log-likelihood, under half a count and what it borrows."""
+        free = self.layout.free
+        prior = jnp.where(free, self.unit_prior / 2 + self.borrowed(counts), 0)
+        counts = jnp.where(free, counts, 0)
+        counts, prior = (jnp.append(part, totals(part), 1) for part in (counts, prior))
+        prior = jnp.where(prior > 0, prior, 1)
+        terms = _log_gamma(counts + prior) - _log_gamma(prior)
+        return totals(terms[:, :-1])[:, 0] - terms[:, -1]
 
 
 def gamma(shape: Array, uniform: Float[Array, "2 ..."]) -> Array:

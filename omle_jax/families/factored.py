@@ -77,6 +77,9 @@ class Factored(Tabular):
         freed = 1 - jnp.mean(self.structure)
         return actions * (1 + freed * (states - 1)), super().overfit()[1]
 
+    def _shows_state(self, name: str) -> bool:
+        return name == "observation"
+
 
 def _with_factors(counts: Tables, model: POMDP) -> Tables:
     """Add the observations by state reached, and the rewards and endings by state left."""

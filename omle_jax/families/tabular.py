@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.analysis.projection import lifted
-from omle_jax.base.arrays import contract
+from omle_jax.base.arrays import contract, summed
 from omle_jax.families.base import Family, gamma, normal
 from omle_jax.model.family import with_rows
 from omle_jax.model.layout import TINY, Matrix, Tables, totals
@@ -25,6 +25,8 @@ from omle_jax.model.pomdp import POMDP
 _FIT_TRACE, _ASCENT_TRACE = 1e-7, 1e-4
 _ETA_OCTAVES = -16.0, 4.0  # the range of η, as imagined counts over real ones
 _BISECTIONS = 8
+_MOST_LENDERS = 8
+_DISSENT = 30.0  # a row whose counts are this many nats from the others' borrows half as much
 
 
 class Tabular(Family):
@@ -40,8 +42,29 @@ class Tabular(Family):
         """The counts of the entries that are parameters of the model."""
         return jnp.where(self.layout.free, counts, 0)
 
+    def borrowed(self, counts: Matrix) -> Any:
+        """What a state shows probably resembles what it shows at other steps and after other actions.
+
+        This gives a state one meaning throughout, where separate rows would each fit their noise.
+        """
+        if self.sharing is None:
+            return 0
+        tables = self.layout.unpack(counts)
+        for name, table in tables.items():
+            own = table.reshape(-1, *table.shape[-2:])
+            if len(own) == 1 or not self._shows_state(name):
+                tables[name] = jnp.zeros_like(table)
+                continue
+            others = jnp.maximum(summed(own, 0) - own, 0)
+            shares = others / (totals(others) + 1)
+            expected = totals(own) * shares
+            distance = totals((own - expected) ** 2 / (own + expected + 1))
+            weight = self.sharing * min(len(own) - 1, _MOST_LENDERS) / (1 + distance / _DISSENT)
+            tables[name] = (weight * shares).reshape(table.shape)
+        return self.layout.pack(tables)
+
     def update(self, parameters: Matrix, counts: Matrix) -> Matrix:
-        weights = jnp.where(self.layout.free, counts + self.prior, 0)
+        weights = jnp.where(self.layout.free, counts + self.prior + self.borrowed(counts), 0)
         informed = totals(weights) > _FIT_TRACE
         return self.layout.normalised(jnp.where(informed, weights + _FIT_TRACE, parameters))
 
@@ -54,7 +77,8 @@ class Tabular(Family):
     def ascend(
         self, parameters: Matrix, counts: Matrix, pull: Matrix, needed: Array, kept: Array
     ) -> tuple[Matrix, Array]:
-        real, base = self.used(counts), jnp.where(self.layout.free, counts + _ASCENT_TRACE, 0)
+        real = self.used(counts)
+        base = jnp.where(self.layout.free, counts + self.borrowed(counts) + _ASCENT_TRACE, 0)
         plain = self.layout.normalised(base)
         most = (real * jnp.log((plain + TINY) / (parameters + TINY))).sum()
         imagined, wanted = pull * (real.sum() + 1), jnp.minimum(needed, kept * most)
@@ -163,6 +187,10 @@ class Tabular(Family):
                 touched[name] += halves.reshape(-1, *(1,) * (-axis - 1))
             moved[name] = table
         return moved, touched
+
+    def _shows_state(self, name: str) -> bool:
+        """Whether a table's rows are emissions by the state reached, and not by the move."""
+        return name.startswith("emission") and self.template.emission_given != "move"
 
     def _state_axes(self, name: str) -> tuple[int, ...]:
         if name.startswith("emission") and self.template.emission_given == "move":

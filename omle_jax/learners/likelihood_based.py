@@ -121,7 +121,7 @@ class LikelihoodLearner(rounds.Explorer):
         policy = as_policy(decision.policy, emitting(family.template, family.rewards).spaces)
         policies = [then_uniform(policy, steps) for steps in self.switches(task.horizon)]
         returns = objective.in_mapped_units(episode_returns(task, state.data))
-        size = self.round_size(decision.value_gap, returns, len(returns))
+        size = self.round_size(decision.values, returns, len(returns))
         each = max(1, sharding.largest(task.mesh, int(size))[0] // len(policies))
         metrics = jax.tree.map(float, self._metrics(family, decision))
         return Proposal(policies, [each] * len(policies), metrics), self._noted(state, policy)
@@ -178,7 +178,8 @@ class LikelihoodLearner(rounds.Explorer):
         if reward is not None and self.family is not None:
             own, owners = model.spaces.observations, ("the family", "the environment")
             reward = reward[..., match("observation", own, task.spaces.observations, owners)]
-        family = constrained(replaced(family, prior=self.rules.prior), self.alpha, self.window)
+        family = replaced(family, prior=self.rules.prior, sharing=self.rules.sharing)
+        family = constrained(family, self.alpha, self.window)
         return family, Objective(family, task.horizon, task.discount, reward, task.cost)
 
     def switches(self, horizon: int) -> range:
@@ -188,7 +189,7 @@ class LikelihoodLearner(rounds.Explorer):
     def radius(self, task: Task, family: Family, episodes: Any) -> Any:
         """The user's β after some episodes; None if there is none."""
 
-    def round_size(self, value_gap: Any, returns: Any, played: Any) -> Any:
+    def round_size(self, values: Any, returns: Any, played: Any) -> Any:
         """Episodes for the next round: `growth` times those so far, and at least 1."""
         return rounds.largest_round(self.growth, played)
 

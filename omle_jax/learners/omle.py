@@ -112,10 +112,10 @@ class OMLE(LikelihoodLearner):
         tails = self.window > 1 if self.uniform_tails is None else self.uniform_tails
         return range(horizon + 2 - self.window) if tails else super().switches(horizon)
 
-    def round_size(self, value_gap: Any, returns: Any, played: Any) -> Any:
+    def round_size(self, values: Any, returns: Any, played: Any) -> Any:
         """A full round, or fewer episodes if they would show that the optimism is misplaced."""
         most = rounds.largest_round(self.growth, played)
-        return rounds.round_size(self.rules, most, value_gap, returns, played)
+        return rounds.round_size(self.rules, most, values, returns, played)
 
     def radius(self, task: Task, family: Family, episodes: Any) -> Any:
         """The user's β after some episodes; None if there is none."""
@@ -141,7 +141,7 @@ class OMLE(LikelihoodLearner):
         that needs those states for something real gives up that gain, and must still be in the set.
         """
         rows, steps = family.overfit()
-        terms = 1, jnp.log(episodes), rows**0.5 - 1, steps
+        terms = 1, jnp.log(episodes), jnp.log(rows), steps
         return sum(weight * term for weight, term in zip(self.rules.radius, terms, strict=True))
 
     def _metrics(self, family: Family, decision: rounds.Decision) -> dict[str, Any]:

@@ -25,7 +25,6 @@ LAST_HEDGE = 0.02  # in a recommendation, this decides where the best fit sees n
 # What each new start is a neighbour of.
 _FIT_STARTS = ("fit",) * 6 + ("random",) * 3
 _SEARCH_STARTS = "leader", "leader", "fit", "random"
-_BY_STEP = 3  # times as many of those where tables change with the step, and so have more optima
 _KEPT, LEADERS = 4, 3  # the best fits and the last search's best models start the next fit too
 POPULATION = _KEPT + LEADERS + len(_FIT_STARTS)
 _ITERATIONS = 16
@@ -35,20 +34,22 @@ class Rules(NamedTuple):
     """The constants of a round. docs/benchmarks.md shows what each one is worth.
 
     Attributes:
-        radius: β's constant, and its weights on ln(episodes), √(emission rows) and the steps.
+        radius: β's constant, and its weights on ln(episodes), ln(emission rows) and the steps.
         ties: Values this close to the best, as a share of its optimism, count as equal.
         slack: The value that a hedge may give up for nothing, in mapped units.
         smoothing: The counts spread over each row of the fit that a policy is hedged with.
         prior: A count in every entry, so that a row without data is uniform, wherever it started.
+        sharing: The counts that an emission row borrows from each of the same state's other rows.
         shortest: The least size of a round, as a share of the largest.
         odds, plenty: When emissions stop being factored; see `Factored`.
     """
 
-    radius: Any = (1.0, 0.3, 1.5, 2.4)
+    radius: Any = (0.3, 0.25, 1.9, 2.4)
     ties: Any = 0.01
     slack: Any = 1e-3
     smoothing: Any = 1.0
     prior: Any = 1e-6
+    sharing: Any = 2.5
     shortest: Any = 1 / 6
     odds: Any = 20.0
     plenty: Any = 50.0
@@ -117,13 +118,13 @@ class Decision(NamedTuple):
 
     Attributes:
         smoothed: The best fit, with some counts spread over each row.
-        value_gap: How much less the policy earns in the smoothed fit, in mapped units.
+        values: The policy's value in that model and in the smoothed fit, in mapped units.
     """
 
     policy: Controller
     parameters: Parameters
     smoothed: Parameters
-    value_gap: AnyArray
+    values: Float[AnyArray, " 2"]
     metrics: dict[str, Any]
 
 
@@ -155,7 +156,7 @@ def blank_decision(explorer: Explorer, family: Family, objective: Objective) -> 
     nothing = jnp.full((), jnp.nan, family.origin.dtype)
     policy = uniform_controller(process, hedged_nodes(process))
     metrics = dict.fromkeys(explorer.metrics, nothing)
-    return Decision(policy, family.origin, family.origin, nothing, metrics)
+    return Decision(policy, family.origin, family.origin, jnp.stack([nothing] * 2), metrics)
 
 
 def refit(family: Family, memory: Memory, batch: Batch, rules: Rules) -> tuple[Memory, Parameters]:
@@ -164,7 +165,7 @@ def refit(family: Family, memory: Memory, batch: Batch, rules: Rules) -> tuple[M
     family = replaced(family, structure=memory.structure)
     family = family.restructured(memory.fits.counts[0], rules.odds, rules.plenty)
     best = take(memory.fits, 0)
-    origins = np.array(_FIT_STARTS + _SEARCH_STARTS * (_BY_STEP if family.layout.stepped else 1))
+    origins = np.array(_FIT_STARTS + _SEARCH_STARTS)
     leader = best._replace(parameters=memory.leaders[0], counts=memory.leader_counts)
     parents = choose(origins == "leader", take(leader, None), take(best, None))
     drawn = new_starts(family, parents, origins == "random", keys[0])
@@ -200,13 +201,13 @@ def decide(
     hedge, promised = jnp.where(exploring, choice.hedge, LAST_HEDGE), choice.value
     first, second = (objective.dynamics(family.seen(model)) for model in (chosen, smoothed))
     least = jnp.where(exploring, promised - rules.slack, -jnp.inf)
-    policy, value, fitted_value = hedged_plan(first, second, hedge, least, keys[1])
-    planned = objective.in_user_units(jnp.maximum(value, promised))
+    policy, values = hedged_plan(first, second, hedge, least, keys[1])
+    planned = objective.in_user_units(jnp.maximum(values[0], promised))
     decision = Decision(
-        softened(policy, (exploring * choice.epsilon).astype(value.dtype)),
+        softened(policy, (exploring * choice.epsilon).astype(values.dtype)),
         chosen,
         smoothed,
-        value - fitted_value,
+        values,
         {explorer.metrics[0]: planned, "log_likelihood": best.log_likelihood, **choice.metrics},
     )
     key = jax.random.key_data(keys[2])
@@ -220,17 +221,20 @@ def largest_round(growth: float, played: Any) -> Any:
 
 
 def round_size(
-    rules: Rules, most: Any, value_gap: Any, returns: Float[AnyArray, " N"], played: Any
+    rules: Rules, most: Any, values: Any, returns: Float[AnyArray, " N"], played: Any
 ) -> Any:
     """`most` episodes, or fewer if they would show that the optimism is misplaced.
 
-    The first `played` of `returns` are those so far, in mapped units.
+    It is misplaced by no more than a decision's `values` differ, nor than the latest episodes fall
+    short of the first. The first `played` of `returns` are those so far, in mapped units.
     """
-    xp = namespace(most, value_gap, returns, played)
+    xp = namespace(most, values, returns, played)
     age = played - xp.arange(len(returns))
     recent = (age > 0) & (age <= xp.maximum(10, 2 * most))
-    spread = returns.std(where=recent) + 0.05 * xp.abs(returns).mean(where=recent)
-    enough = xp.where(value_gap > 1e-6, (spread / xp.maximum(value_gap, 1e-6)) ** 2, most)
+    mean, deviation = returns.mean(where=recent), returns.std(where=recent)
+    gap = values[0] - xp.maximum(values[1], mean - deviation / xp.sqrt(recent.sum()))
+    spread = deviation + 0.05 * xp.abs(returns).mean(where=recent)
+    enough = xp.where(gap > 1e-6, (spread / xp.maximum(gap, 1e-6)) ** 2, most)
     return xp.clip(enough, xp.maximum(rules.shortest * most, 1), most).astype(xp.int32)
 
 

@@ -148,7 +148,7 @@ def run(
         )
         decision, memory = decide(now.memory, data, played)
         returns = objective.in_mapped_units(returns_of(task, *episodes[:3]))
-        size = learner.round_size(decision.value_gap, returns, played)
+        size = learner.round_size(decision.values, returns, played)
         size = jnp.minimum(jnp.maximum(size // len(switches), 1) * len(switches), total - played)
         return Progress(
             memory, decision, size, played, now.rounds + 1, now.refits + (played == total),

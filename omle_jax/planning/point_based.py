@@ -79,7 +79,7 @@ def replan(
 
 def hedged_plan(
     first: Dynamics, second: Dynamics, hedge: Array, promised: Array, key: Array
-) -> tuple[Controller, Array, Array]:
+) -> tuple[Controller, Float[Array, " 2"]]:
     """A plan for the first model, with weight `hedge` on the second, and its value in each.
 
     A hedged policy backs off within an episode that refutes the first model. One that gives up more
@@ -105,8 +105,7 @@ def hedged_plan(
         return (done < _HEDGE_SHARES.count(1)) | (timid & (done < len(weights)))
 
     blank = no_vectors(process, _HEDGED_BELIEFS), uniform_controller(process, hedged_nodes(first))
-    _, _, policy, values = jax.lax.while_loop(unsettled, again, (0, *blank, paid_first))
-    return policy, values[0], values[1]
+    return jax.lax.while_loop(unsettled, again, (0, *blank, paid_first))[2:]
 
 
 def hedged_nodes(process: Dynamics) -> int:
