@@ -43,7 +43,7 @@ class Tabular(Family):
         return jnp.where(self.layout.free, counts, 0)
 
     def borrowed(self, counts: Matrix) -> Any:
-        """What a state shows probably resembles what it shows at other steps and after other actions.
+        """A state's emissions probably resemble its others, at other steps or after other actions.
 
         This gives a state one meaning throughout, where separate rows would each fit their noise.
         """

@@ -12,8 +12,9 @@ from omle_jax.data.episodes import Episodes
 from omle_jax.inference import passes
 from omle_jax.inference.encoding import Coded, encode_groups
 from omle_jax.inference.linear import linear
+from omle_jax.inference.sharding import varying_with
 from omle_jax.inference.tables import Tables, tables_of
-from omle_jax.inference.xla.guards import everywhere, varying_with
+from omle_jax.inference.xla.guards import everywhere
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.symbols import emitting
 

@@ -15,9 +15,9 @@ from jax.interpreters import mlir
 
 from omle_jax.base.arrays import take
 from omle_jax.inference.encoding import Coded
+from omle_jax.inference.sharding import varying_with
 from omle_jax.inference.tables import Channel, Tables
 from omle_jax.inference.xla import blocks
-from omle_jax.inference.xla.guards import varying_with
 
 _TARGET = "omle_likelihood"
 _SETTINGS = ("native", "xla", "avx2", "portable")

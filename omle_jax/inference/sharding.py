@@ -112,5 +112,14 @@ def summed(mesh: Mesh | None, function: Callable[..., Tree], models: Any, *episo
     return jax.tree.map(lambda leaf: leaf[:count], whole)
 
 
+def varying_with(arrays: Any, tree: Any) -> Any:
+    """`tree`, typed inside `shard_map` as differing between devices wherever `arrays` do.
+
+    It compiles to nothing.
+    """
+    anything = jnp.array([leaf.ravel()[:1].any() for leaf in jax.tree.leaves(arrays)]).any()
+    return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), tree)
+
+
 def _episode_axes(mesh: Mesh | None) -> tuple[str, ...] | None:
     return tuple(name for name in (mesh.axis_names if mesh else ()) if name != RESTARTS) or None

@@ -12,6 +12,7 @@ import jax
 from omle_jax.base.arrays import replaced
 from omle_jax.data.episodes import Episodes
 from omle_jax.families.cloned.contexts import log_evidence, log_likelihood
+from omle_jax.learners import dense
 from omle_jax.learners.cloned_round import Clones
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.planning.evaluation import evaluate
@@ -22,6 +23,7 @@ _FIRST, _SPACING = 8, 1.5  # the episodes at the first contest, and their growth
 _LEAST_ENTROPY = 0.25
 # Of an emission table. More would take minutes to fit, and more episodes than a run has.
 _MOST_ENTRIES = 200_000
+_TRUST = 0.25  # the weight of a plan's promise, beside its value in the smoothed fit
 
 
 class Terms(NamedTuple):
@@ -32,10 +34,11 @@ class Terms(NamedTuple):
     cloned: float
 
 
-# Between rounds the evidence decides, and a few refits follow the growing data.
-PLAYING = Terms(3, 1.0, 1.0)
+# Between rounds the evidence decides, and a few refits follow the growing data. The penalty of
+# dense tables counts their hidden states as observed, which overstates it.
+PLAYING = Terms(3, 0.8, 1.0)
 # A recommendation needs the model that predicts best, which evidence is slow to admit, as BIC is
-# beside AIC. Most of all for dense tables, whose penalty counts their hidden states as observed.
+# beside AIC.
 RECOMMENDING = Terms(10, 0.3, 0.5)
 
 
@@ -70,10 +73,10 @@ def contest(
     for size in _SIZES if -likelihood > _LEAST_ENTROPY * clones.tree.weight.sum() else ():
         if size**2 * actions * labels * len(rewards) > _MOST_ENTRIES:
             break
-        dense = replaced(learner, states=size)
-        state = states[size] if size in states else dense.init(clones.task, key=key)
-        states[size], evidence = dense.refitted(_caught_up(dense, state, data), terms.refits)
-        scores[size] = _tempered(states[size].memory.fits.log_likelihood[0], evidence, terms.dense)
+        told = replaced(learner, states=size)
+        state = states[size] if size in states else told.init(clones.task, key=key)
+        states[size], *fit = dense.refitted(told, _caught_up(told, state, data), terms.refits)
+        scores[size] = _tempered(fit[0], fit[1], terms.dense)
         if scores[size] < max(scores.values()):
             break
     best = max(scores, key=scores.__getitem__, default=None)
@@ -81,17 +84,21 @@ def contest(
 
 
 def proposal(learner: Any, rivals: Rivals, data: Episodes) -> tuple[Proposal, Rivals]:
-    """A round of the size above the winner's.
+    """A round of the winner or of the size above it, whichever plan is worth more.
 
-    Such models fit at least as well, so the confidence set holds them. The winner's own plans may
-    never bring the episodes that would show it to be too small.
+    Larger models fit at least as well, so the confidence set holds them, and the winner's own plans
+    may never bring the episodes that would show it to be too small. But spare states always promise
+    something, so each plan is valued mostly in its smoothed fit, which says what trying it costs.
     """
     assert rivals.winner is not None
-    size = min((size for size in rivals.states if size > rivals.winner), default=rivals.winner)
-    dense = replaced(learner, states=size)
-    chosen, state = dense.propose(_caught_up(dense, rivals.states[size], data))
+    states, offers = dict(rivals.states), []
+    for size in [size for size in sorted(states) if size >= rivals.winner][:2]:
+        told = replaced(learner, states=size)
+        offered, states[size], values = dense.offer(told, _caught_up(told, states[size], data))
+        offers.append((_TRUST * values[0] + (1 - _TRUST) * values[1], offered))
+    chosen = max(offers, key=lambda offer: offer[0])[1]
     chosen = dataclasses.replace(chosen, metrics={"states": rivals.winner, **chosen.metrics})
-    return chosen, rivals._replace(states=rivals.states | {size: state})
+    return chosen, rivals._replace(states=states)
 
 
 def recommendation(learner: Any, rivals: Rivals, cloned: Recommendation | None) -> Recommendation:
@@ -100,22 +107,24 @@ def recommendation(learner: Any, rivals: Rivals, cloned: Recommendation | None) 
     A model that predicts the episodes well may still plan through actions that they seldom hold.
     """
     assert rivals.winner is not None
-    dense = replaced(learner, states=rivals.winner).recommend(rivals.states[rivals.winner])
+    tabled = replaced(learner, states=rivals.winner).recommend(rivals.states[rivals.winner])
     if cloned is None:
-        return dense
+        return tabled
+
+    judges = tabled.model, cloned.model
 
     def value(candidate: Recommendation) -> float:
         # The two forms may have binned the rewards differently.
         spaces = dataclasses.replace(candidate.policy.spaces, open_rewards=True)
         policy = replaced(candidate.policy, spaces=spaces)
-        return sum(float(evaluate(judge.model, policy)) for judge in (dense, cloned) if judge.model)
+        return sum(float(evaluate(judge, policy)) for judge in judges if judge)
 
-    return max(dense, cloned, key=value)
+    return max(tabled, cloned, key=value)
 
 
 def _tempered(likelihood: float, evidence: float, share: float) -> float:
     return float(likelihood + share * (evidence - likelihood))
 
 
-def _caught_up(dense: Any, state: Any, data: Episodes) -> Any:
-    return dense.observe(state, data[state.episodes :]) if state.episodes < len(data) else state
+def _caught_up(told: Any, state: dense.State, data: Episodes) -> dense.State:
+    return told.observe(state, data[state.episodes :]) if state.episodes < len(data) else state

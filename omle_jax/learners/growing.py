@@ -88,9 +88,7 @@ def observe(learner: Any, state: State, episodes: Episodes) -> State:
 
 
 def recommend(learner: Any, state: State) -> Recommendation:
-    """The model of highest evidence and its plan. Before any episode, uniform play and no model."""
-    if state.data is None:
-        return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
+    """The model of highest evidence and its plan."""
     now, state = _searched(state, _SEARCHES, _generator(state))
     # Dense plans that have been played are tested already, and need no second opinion.
     tested = state.rivals.winner is not None

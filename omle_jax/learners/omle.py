@@ -14,7 +14,8 @@ from omle_jax.base.arrays import is_traced, replaced, take
 from omle_jax.base.checks import check_number
 from omle_jax.families.base import Family
 from omle_jax.learners import round as rounds
-from omle_jax.learners.likelihood_based import LikelihoodLearner, State
+from omle_jax.learners.dense import State
+from omle_jax.learners.likelihood_based import LikelihoodLearner
 from omle_jax.learners.protocol import Recommendation
 from omle_jax.model.policy import Policy
 from omle_jax.model.task import Task
@@ -42,9 +43,9 @@ class OMLE(LikelihoodLearner):
         growth: A round has at most this many episodes for each one so far, and at least 1. 0
             replans after every episode, as the paper does.
         beta: The confidence set's radius, in nats: a number, a function of the episodes so far, or
-            "theory" for that of Theorems 4 and 7 at c = 1. Left out, it is 1 + 0.3 ln(episodes),
-            plus 1.5 (√k - 1) if a state has k emission rows, plus 2.4 for each action of the
-            horizon if the tables change with the step. For `train` a number may be traced.
+            "theory" for that of Theorems 4 and 7 at c = 1. Left out, it is 0.3 + 0.25 ln(episodes),
+            plus 1.9 ln k if a state has k emission rows, plus 2.4 for each action of the horizon
+            if the tables change with the step. For `train` a number may be traced.
         hedge: The policy is planned as if the fitted model, not the optimistic one, were true with
             this probability. So it backs off within an episode that refutes the optimistic model.
             It is lowered in a round where it would stop exploration. 0 is the paper's algorithm.
@@ -130,6 +131,11 @@ class OMLE(LikelihoodLearner):
         size = h * (s * s * a + s * o)
         return size * math.log(s * a * o * h * inside) + math.log(outside / _FAILURE_PROBABILITY)
 
+    def reported(self, family: Family, decision: rounds.Decision) -> dict[str, Any]:
+        """A round's columns in the history, with the optimistic model's σ."""
+        sigma = revealing(family.seen(decision.parameters), self.window)
+        return {**decision.metrics, "sigma": sigma}
+
     def without_radius(self) -> "OMLE":
         """The settings that `decide` is compiled for. β is an argument of it."""
         return replaced(self, beta=None)
@@ -143,12 +149,3 @@ class OMLE(LikelihoodLearner):
         rows, steps = family.overfit()
         terms = 1, jnp.log(episodes), jnp.log(rows), steps
         return sum(weight * term for weight, term in zip(self.rules.radius, terms, strict=True))
-
-    def _metrics(self, family: Family, decision: rounds.Decision) -> dict[str, Any]:
-        sigma = revealing(family.seen(decision.parameters), self.window)
-        return {**decision.metrics, "sigma": sigma}
-
-    def _noted(self, state: State, policy: Policy) -> State:
-        if not self.mixture or state.data is None:
-            return state
-        return replaced(state, played=(*state.played, (policy, len(state.data))))

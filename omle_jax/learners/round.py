@@ -17,7 +17,7 @@ from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.planning.evaluation import Controller
 from omle_jax.planning.point_based import hedged_nodes, hedged_plan, softened, uniform_controller
-from omle_jax.search.em import Fits, expectation_maximisation, new_starts, ranked
+from omle_jax.search.em import Fits, expectation_maximisation, new_starts, ranked, unscored
 from omle_jax.search.goals import Objective
 
 FINAL_REFITS = 3  # rounds without episodes, before a recommendation
@@ -142,12 +142,8 @@ class Explorer(eqx.Module):
 
 def first_memory(family: Family, key_bits: Any) -> Memory:
     """Before any episode."""
-    xp = namespace(family)
-    starts = xp.stack([family.origin] * POPULATION)
-    worst = np.full(POPULATION, -np.inf, starts.dtype)
-    counts = np.zeros((POPULATION, *family.layout.free.shape), starts.dtype)
-    fits = Fits(starts, worst, worst, counts)
-    return Memory(fits, starts[:LEADERS], counts[0], family.structure, key_bits)
+    fits = unscored(family, namespace(family).stack([family.origin] * POPULATION))
+    return Memory(fits, fits.parameters[:LEADERS], fits.counts[0], family.structure, key_bits)
 
 
 def blank_decision(explorer: Explorer, family: Family, objective: Objective) -> Decision:

@@ -238,8 +238,7 @@ def with_task(
         model = replaced(model, reward=None, hidden_reward=None)
     if horizon is not None:
         horizon = check_horizon(horizon)
-        for name in step_tables(model):
-            changes[name] = _cut(model, name, horizon)
+        model = shortened(model, horizon)
     shapes = Shapes(horizon or model.horizon)
     if reward is not None:
         changes["reward"] = jax.tree.map(_on_device, by_observation(reward, model.spaces, shapes))
@@ -250,6 +249,11 @@ def with_task(
     if discount is not None:
         changes["discount"] = check_discount(discount)
     return replaced(model, horizon=shapes.horizon, **changes)
+
+
+def shortened(model: POMDP, horizon: int) -> POMDP:
+    """The model with its step-dependent tables cut to `horizon` actions."""
+    return replaced(model, **{name: _cut(model, name, horizon) for name in step_tables(model)})
 
 
 def reward_table(reward: Reward, spaces: Spaces, horizon: int) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.checks import check_concrete, check_horizon
+from omle_jax.base.compilation import quick_jit
 from omle_jax.base.keys import generator
 from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.families.base import Parameters
@@ -27,6 +28,8 @@ from omle_jax.offline.restarts import (
 )
 from omle_jax.search.ascent import Optimum, constrained_argmax
 from omle_jax.search.goals import Goal, Objective
+
+_argmax = quick_jit(constrained_argmax)
 
 _STAGES, _STEPS = 10, 8  # replans in a search, and steps between them
 _LEAST_SEARCHES, _MOST_SEARCHES = 3, 12
@@ -115,7 +118,7 @@ class ConfidenceSet:
         starts[: len(kept)] = kept
         radius, key = np.asarray(beta, float_type()), device_key(self._rng)
         return jax.device_get(
-            constrained_argmax(
+            _argmax(
                 family, goal, self._batch, take(self.fits, 0), starts, radius, key,
                 stages=_STAGES, steps=_STEPS,
             )

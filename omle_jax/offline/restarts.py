@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import choose, take
+from omle_jax.base.compilation import quick_jit
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.model_class import check_size, unusable
 from omle_jax.inference import sharding
@@ -20,6 +21,8 @@ from omle_jax.offline.initialisation import clustered_starts
 from omle_jax.offline.log import Log
 from omle_jax.search.em import Fits, expectation_maximisation, new_starts, unscored
 from omle_jax.search.gradient import gradient_ascent
+
+_climb, _vary = quick_jit(expectation_maximisation), quick_jit(new_starts)
 
 _BLOCK, _GRADIENT_BLOCK = 20, 100  # iterations between visits to the host
 _REACH = 8  # a start is dropped if this many more blocks like its last would leave it behind
@@ -91,14 +94,12 @@ def best_fits(
 
 def climbed(family: Family, starts: Parameters, batch: Batch, iterations: int) -> Fits:
     """EM from each start, with the results on the host."""
-    return _usable(
-        family, expectation_maximisation(family, starts, batch, np.int32(iterations + 1))
-    )
+    return _usable(family, _climb(family, starts, batch, np.int32(iterations + 1)))
 
 
 def varied(family: Family, parents: Fits, afresh: np.ndarray, rng: np.random.Generator) -> Any:
     """A neighbour of each parent, or a random model where `afresh`."""
-    return np.array(new_starts(family, parents, afresh, device_key(rng)))
+    return np.array(_vary(family, parents, afresh, device_key(rng)))
 
 
 def device_key(rng: np.random.Generator) -> jax.Array:

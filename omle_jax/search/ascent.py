@@ -13,7 +13,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.base.arrays import AnyArray, choose, take
-from omle_jax.base.compilation import quick_jit
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.search.em import Fits
@@ -64,7 +63,6 @@ class Optimum(NamedTuple):
     counts: Any
 
 
-@quick_jit
 def constrained_argmax(
     family: Family,
     goal: Goal,

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from omle_jax.base.arrays import AnyArray, choose, take
-from omle_jax.base.compilation import quick_jit
+from omle_jax.base.arrays import AnyArray, choose, namespace, take
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
 
@@ -27,7 +26,6 @@ class Fits(NamedTuple):
     counts: Float[AnyArray, "M rows width"]
 
 
-@quick_jit
 def expectation_maximisation(
     family: Family, starts: Parameters, batch: Batch, iterations: Any
 ) -> Fits:
@@ -62,8 +60,9 @@ def expectation_maximisation(
 
 def unscored(family: Family, starts: Parameters) -> Fits:
     """Starts that have met no episode."""
-    worst = jnp.full(len(starts), -jnp.inf, starts.dtype)
-    counts = jnp.zeros((len(starts), *family.layout.free.shape), starts.dtype)
+    xp = namespace(starts)
+    worst = xp.full(len(starts), -jnp.inf, starts.dtype)
+    counts = xp.zeros((len(starts), *family.layout.free.shape), starts.dtype)
     return Fits(starts, worst, worst, counts)
 
 
@@ -75,7 +74,6 @@ def ranked(fits: Fits) -> Fits:
     return take(fits, jnp.argsort(ahead.sum(1) + len(place) * (repeated | ~jnp.isfinite(scores))))
 
 
-@quick_jit
 def new_starts(family: Family, parents: Fits, afresh: Bool[AnyArray, " M"], key: Array) -> Array:
     """A neighbour of each of M `parents`, or a random model where `afresh`."""
     keys = jax.random.split(key, len(afresh))

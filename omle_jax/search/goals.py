@@ -12,7 +12,7 @@ from omle_jax.base.arrays import AnyArray, namespace, replaced
 from omle_jax.families.base import Family, Parameters
 from omle_jax.model.dynamics import Dynamics, dynamics, planning_task
 from omle_jax.model.joint import joint
-from omle_jax.model.pomdp import POMDP
+from omle_jax.model.pomdp import POMDP, shortened
 from omle_jax.model.symbols import step_reward
 from omle_jax.planning.evaluation import Controller, controller_value
 from omle_jax.planning.point_based import AlphaVectors, no_vectors, replan, softened
@@ -31,14 +31,14 @@ class Objective(eqx.Module):
         horizon, discount, reward, cost: As for `plan`, in place of the models' own.
 
     Attributes:
+        changes: The checked rewards and costs that replace a model's own.
         low: The reward that is mapped to 0.
         scale: The difference of rewards that is mapped to 1.
     """
 
     horizon: Any = eqx.field(static=True)
     discount: Any
-    reward: Any
-    cost: Any
+    changes: dict[str, Any]
     low: Float[AnyArray, ""]
     scale: Float[AnyArray, ""]
     ends: bool = eqx.field(static=True)
@@ -54,8 +54,8 @@ class Objective(eqx.Module):
     ) -> None:
         model = planning_task(family.template, horizon, discount, reward, cost=cost)
         self.horizon, self.discount = model.horizon or math.inf, model.discount
-        self.reward = None if reward is None else model.reward
-        self.cost = None if cost is None else model.cost
+        self.changes = {} if reward is None else {"reward": model.reward, "hidden_reward": None}
+        self.changes |= {} if cost is None else {"cost": model.cost}
         self.ends = model.spaces.ends or bool(model.terminal)
         self.first_pays = model.reward is not None and model.first_seen
         xp = namespace(model)
@@ -66,7 +66,10 @@ class Objective(eqx.Module):
 
     def task(self, model: POMDP) -> POMDP:
         """A model of the family in this task, in the user's units."""
-        return planning_task(model, self.horizon, self.discount, self.reward, cost=self.cost)
+        model = replaced(model, discount=self.discount, horizon=None, **self.changes)
+        if self.horizon == math.inf:
+            return model
+        return replaced(shortened(model, self.horizon), horizon=self.horizon)
 
     def dynamics(self, model: POMDP) -> Dynamics:
         """The planner's view of a model that emits whole symbols, in mapped units."""

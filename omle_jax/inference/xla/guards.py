@@ -3,8 +3,6 @@
 docs/kernel.md gives the argument. Nothing here depends on whether subnormal numbers are flushed.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,15 +78,6 @@ def rescaling(total: Array) -> tuple[Array, Array]:
     small = total < tiny(total)
     total = jnp.where(small, 1, total)
     return jnp.where(small, 0, 1 / total), jnp.where(small, -jnp.inf, jnp.log(total))
-
-
-def varying_with(arrays: Any, tree: Any) -> Any:
-    """`tree`, typed inside `shard_map` as differing between devices wherever `arrays` do.
-
-    It compiles to nothing.
-    """
-    anything = jnp.array([leaf.ravel()[:1].any() for leaf in jax.tree.leaves(arrays)]).any()
-    return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), tree)
 
 
 def everywhere(flags: Array) -> Bool[Array, ""]:
