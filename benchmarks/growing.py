@@ -21,7 +21,7 @@ import records
 import omle_jax as om
 from omle_jax.model.symbols import as_learner_sees
 
-FIRST_SEED = 2000  # the defaults were tuned on seeds below 200
+FIRST_SEED = 3000  # the defaults were tuned on seeds below 200
 PUBLIC = {"tmaze5": 500, "light_maze": 500} | dict.fromkeys(
     ["cheese.95", "shuttle.95", "paint.95", "network", "4x3.95"], 300
 )

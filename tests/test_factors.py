@@ -40,9 +40,23 @@ def test_factored_rows_are_the_likeliest_product_and_the_others_are_free():
 def test_the_marginal_likelihood_is_scipys_without_the_orderings():
     family = family_of(om.Task(observations=3, actions=1, horizon=1).spaces, True, 1, states=1)
     counts, orderings = np.array([[2, 0, 0], [4, 0, 0], [3, 0, 1]], np.float32), 4
-    expected = dirichlet_multinomial.logpmf(counts[2], np.full(3, 1 / 3), 4) - np.log(orderings)
+    expected = dirichlet_multinomial.logpmf(counts[2], np.full(3, 1 / 6), 4) - np.log(orderings)
     found = jax.jit(type(family).log_evidence)(family, counts)
     np.testing.assert_allclose(found, [0, 0, expected], atol=1e-4)
+
+
+def test_an_emission_row_borrows_from_its_like_until_its_own_counts_dissent():
+    spaces = om.Task(observations=2, actions=1, horizon=3).spaces
+    family = replaced(family_of(spaces, True, 3, states=1, stationary=False), sharing=2.5)
+
+    def last_row(own):
+        emission = np.float32([[900, 100]] * 3 + [own])[:, None]
+        counts = family.pooled({**rows_of(family.template), "emission": emission})
+        return family.model(np.asarray(family.update(family.origin, counts))).emission[-1, 0]
+
+    np.testing.assert_allclose(last_row([0, 0]), [0.9, 0.1], atol=1e-3)
+    assert last_row([0, 1])[0] == pytest.approx(0.9 * 7.5 / 8.5, abs=0.01)
+    assert last_row([0, 1000])[0] < 2e-4
 
 
 @pytest.mark.parametrize("shape", [0.2, 1.0, 30.0])

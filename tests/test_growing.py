@@ -297,6 +297,18 @@ def test_dense_tables_win_where_observations_are_noisy(monkeypatch):
     assert om.simulate(tiger, best.policy, episodes=2000, key=KEY).rewards.sum(1).mean() > 0
 
 
+@pytest.mark.parametrize(("fitted", "played"), [(0.9, 4), (0.2, 2)])
+def test_a_larger_table_plays_only_if_its_promise_outweighs_the_cost(monkeypatch, fitted, played):
+    def offer(told, state):
+        proposal = om.learners.Proposal([om.Policy.uniform(MAZE.spaces, 7)], [told.states])
+        return proposal, state, {2: [1, 1], 4: [2, fitted]}[told.states]
+
+    monkeypatch.setattr(dense_rivals.dense, "offer", offer)
+    state = dense_rivals.dense.State(None, None)
+    rivals = dense_rivals.Rivals(0, {2: state, 4: state, 8: state}, 2)
+    assert dense_rivals.proposal(om.OMLE(), rivals, [])[0].episodes == [played]
+
+
 @pytest.mark.parametrize(
     "setting",
     [{"alpha": 0.1}, {"window": 2}, {"stationary": False}, {"emission_given": "state"},

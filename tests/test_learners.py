@@ -64,6 +64,12 @@ def test_optimism_is_what_opens_a_lock_soon():
     assert regret(8) < 90 < regret(0)
 
 
+def test_rounds_are_short_only_while_the_returns_fall_short_of_the_promise():
+    size, promised = om.OMLE(**CLASS).round_size, np.array([1, 0.5])
+    assert size(promised, np.zeros(600), 600) == 10
+    assert size(promised, np.ones(600), 600) == 60
+
+
 def test_a_mixture_weights_each_policy_by_its_episodes():
     run = om.learn(LOCK, om.OMLE(**CLASS, mixture=True), episodes=400, key=KEY)
     counts, values = np.diff(run.history["episodes"]), run.history["value"][1:]
