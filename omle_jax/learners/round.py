@@ -185,6 +185,8 @@ def decide(
 ) -> tuple[Decision, Memory]:
     """The next policy. Unless `exploring`, it is the best fit's, which is the recommendation."""
     rules = explorer.rules
+    # Borrowed counts guide exploration. The recommended model is of plain maximum likelihood.
+    family = replaced(family, sharing=exploring * rules.sharing)
     memory, starts = refit(family, memory, batch, rules)
     family, fits = replaced(family, structure=memory.structure), memory.fits
     keys = jax.random.split(_key(memory.key), 3)
