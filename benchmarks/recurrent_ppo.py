@@ -29,7 +29,7 @@ SETTINGS = {
     "bold": (1e-2, 0.02, 32, 256, 4),
     "thorough": (1e-3, 0.02, 32, 256, 10),
 }
-BUDGETS = dict(zip(growing.AGAINST_PPO, (20_000, 10_000, 10_000), strict=True))
+BUDGETS = dict(zip(growing.AGAINST_PPO, (20_000, 5_000, 10_000), strict=True))
 COPIES = 8
 
 
