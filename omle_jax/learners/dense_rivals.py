@@ -39,7 +39,7 @@ class Terms(NamedTuple):
 PLAYING = Terms(3, 0.8, 1.0)
 # A recommendation needs the model that predicts best, which evidence is slow to admit, as BIC is
 # beside AIC.
-RECOMMENDING = Terms(10, 0.45, 0.5)
+RECOMMENDING = Terms(10, 0.3, 0.5)
 
 
 class Rivals(NamedTuple):
