@@ -184,6 +184,7 @@ def test_learn_takes_files_and_gymnasium_ids(omle, bandit):
         )
     settings = omle("learn revealing-lock --states auto --episodes 4 --json").json["settings"]
     assert settings == {"horizon": 7, "discount": 1, "episodes": 4, "states": "auto"}
+    assert omle("learn t_maze --episodes 4 --json").json["settings"]["states"] == "auto"
     line = "learn omle_jax.problems.gym:omle/Tiger-v0 --reward-values -100,-1,10 --episodes 4"
     assert omle(f"{line} --json").json["settings"]["horizon"] == 10
 

@@ -15,6 +15,7 @@ WINDOWS = (1, 2, 3)
 CLEARLY_REVEALING = 0.02
 _SHARE_OF_SIGMA = 0.8
 _MOST_GYM_STATES = 16
+_USUAL = {"alpha": 0.0, "window": 1, "stationary": True, "emission_given": None}
 
 
 def model_class(model: POMDP, **given: Any) -> dict[str, Any]:
@@ -40,11 +41,14 @@ def model_class(model: POMDP, **given: Any) -> dict[str, Any]:
     return {name: given.get(name, chosen[name]) for name in MODEL_CLASS}
 
 
-def gymnasium_class(spaces: Spaces, needs_states: bool, **given: Any) -> dict[str, Any]:
-    """The states are found, unless the learner or a flag that is given needs their number."""
-    usual = {"alpha": 0.0, "window": 1, "stationary": True, "emission_given": None}
-    unusual = any(given.get(name, value) != value for name, value in usual.items())
-    if given.get("states") == AUTO or not ("states" in given or needs_states or unusual):
-        return {"states": AUTO}
+def found_states(needs_states: bool, **given: Any) -> dict[str, Any]:
+    """`states` set to auto, unless the learner or a flag that is given needs their number."""
+    unusual = any(given.get(name, value) != value for name, value in _USUAL.items())
+    found = given.get("states") == AUTO or not ("states" in given or needs_states or unusual)
+    return {"states": AUTO} if found else {}
+
+
+def gymnasium_class(spaces: Spaces) -> dict[str, Any]:
+    """The class for a learner that must be told one."""
     count = _MOST_GYM_STATES if spaces.open_observations else len(spaces.observations)
-    return {"states": min(max(count, 2), _MOST_GYM_STATES), **usual}
+    return {"states": min(max(count, 2), _MOST_GYM_STATES), **_USUAL}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from omle_jax.cli import sources
-from omle_jax.cli.choices import gymnasium_class, model_class
+from omle_jax.cli.choices import found_states, gymnasium_class, model_class
 from omle_jax.cli.registry import AUTO
 from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP, with_task
@@ -14,6 +14,8 @@ from omle_jax.model.symbols import has_reward
 from omle_jax.problems.catalogue import build
 
 _HORIZON, _LONGEST_GYM_HORIZON = 10, 30
+# Told their 20 or more states, a learner takes minutes over these.
+_MAZES = "t-maze", "heaven-and-hell"
 
 
 class Problem(NamedTuple):
@@ -33,7 +35,8 @@ def open_problem(
     horizon, path = given.get("horizon"), Path(text)
     # The name comes first, or `omle learn tiger --out tiger` could not be resumed.
     if name := sources.built_in(text):
-        return _model_problem(build(name, horizon), given, reward)
+        found = found_states(needs_states, **given) if name in _MAZES else {}
+        return _model_problem(build(name, horizon), given | found, reward)
     if path.expanduser().exists() or path.suffix.lower() in (".pomdp", ".omle"):
         return _model_problem(sources.open_model(text, horizon), given, reward)
     return _gym_problem(text, given, needs_states)
@@ -46,9 +49,9 @@ def _model_problem(model: POMDP, given: dict[str, Any], pairs: list[str] | None)
     horizon = given.get("horizon", model.horizon or _HORIZON)
     tasked = with_task(model, horizon, given.get("discount"), reward)
     task = {"horizon": horizon, "discount": tasked.discount}
-    if given.get("states") != AUTO:
-        task |= model_class(joint(tasked), **given)
-    return Problem(model, model.spaces, task)
+    finds = given.get("states") == AUTO
+    chosen = {"states": AUTO} if finds else model_class(joint(tasked), **given)
+    return Problem(model, model.spaces, task | chosen)
 
 
 def _gym_problem(text: str, given: dict[str, Any], needs_states: bool) -> Problem:
@@ -65,4 +68,5 @@ def _gym_problem(text: str, given: dict[str, Any], needs_states: bool) -> Proble
     with contextlib.closing(lanes):
         spaces, limit = lanes.spaces, given.get("horizon") or lanes.own_horizon()
     task = {"horizon": min(limit or _HORIZON, _LONGEST_GYM_HORIZON), "discount": 1.0}
-    return Problem(text, spaces, task | gymnasium_class(spaces, needs_states, **given))
+    chosen = found_states(needs_states, **given) or gymnasium_class(spaces)
+    return Problem(text, spaces, task | chosen)
