@@ -137,6 +137,15 @@ def test_files_of_every_version_open(kind):
     assert_same(om.load(SAVED / f"{kind}-v2.omle"), examples_2()[kind])
 
 
+def test_a_version_2_log_and_its_fit_give_the_answers_that_they_gave():
+    data, model = om.load(SAVED / "log-v2.omle"), om.load(SAVED / "fitted-v2.omle")
+    np.testing.assert_allclose(om.log_likelihood(model, data), [-3.498595, -1.138832], rtol=1e-5)
+    decoded = om.decode(model, data)
+    assert decoded["step"].dt.day.tolist() == [1, 8, 15, 22, 1, 8]
+    assert (decoded["site"].iloc[-1], decoded["ward"].iloc[-1]) == ("b", 2)
+    assert decoded["state"].tolist() == [0, 1, 1, 0, 1, 1]
+
+
 def test_every_kind_comes_back_the_same(path, tolerance):
     things = examples()
     unfinished = Run(None, None, things["episodes"][:0], History())
