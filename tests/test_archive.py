@@ -291,8 +291,8 @@ def test_newer_foreign_and_missing_files(path):
     with pytest.raises(ValueError, match="cannot read .*thing.omle"):
         om.load(path)
     om.save(examples()["run"], path)
-    rewritten(path, lambda manifest: manifest.update(version=3))
-    with pytest.raises(ValueError, match="version 3, from a newer omle_jax"):
+    rewritten(path, lambda manifest: manifest.update(version=4))
+    with pytest.raises(ValueError, match="version 4, from a newer omle_jax"):
         om.load(path)
     with pytest.raises(ValueError, match="holds a saved run"):
         om.save(examples()["run"], path)

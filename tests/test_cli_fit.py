@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import omle_jax as om
 from omle_jax.cli import pictures
 from omle_jax.cli.main import app
-from omle_jax.storage.lock import claimed_folder
+from omle_jax.formats.atomic import claimed_folder
 
 PANEL = "site,n,m1,m2,m3,p1,p2,p3\n=a,1,@é,low,-9,50,70,-9\n=a,2,low,low,low,,90,95\n"
 LINE = (

@@ -13,10 +13,10 @@ from omle_jax.cli.model_tables import model_tables
 from omle_jax.cli.table_flags import table_keywords
 from omle_jax.cli.terminal import Result, facts
 from omle_jax.data.episodes import Episodes
+from omle_jax.formats.atomic import claimed_folder
 from omle_jax.formats.tables.writer import write_csv
 from omle_jax.model.entries import entries_frame
 from omle_jax.storage.archive import MODEL_FILE, RUN_FILE
-from omle_jax.storage.lock import claimed_folder
 
 _TABLES = ("decoded", "initial", "transition", "emission", "first_emission")
 _MOST_LISTED = 5

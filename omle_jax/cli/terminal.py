@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from omle_jax.cli.interrupts import INTERRUPTED, interruptible
-from omle_jax.storage.strict import strict_json
+from omle_jax.formats.atomic import strict_json
 
 BAD_INPUT = 2
 SECONDS_BETWEEN_LINES = 5.0

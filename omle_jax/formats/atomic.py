@@ -1,8 +1,9 @@
-"""Replaces a file all at once, or not at all."""
+"""Writing safely: a file all at once or not at all, and a folder for one process at a time."""
 
 import contextlib
 import errno
 import functools
+import json
 import os
 import secrets
 import stat
@@ -62,3 +63,41 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextlib.contextmanager
+def claimed_folder(path: Path) -> Iterator[None]:
+    """Make a folder, see that it can be written, and keep other runs and fits out of it.
+
+    A kill releases the lock. Where the file system has no locks, nothing is kept out.
+    """
+    import filelock
+
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise ValueError(f"{path} is a file; give a folder for the results") from None
+    except OSError as error:
+        raise ValueError(f"cannot make the folder {path}: {error.strerror}") from None
+    # A soft lock would outlast a kill, and keep out the job that restarts on another host.
+    lock = filelock.FileLock(path / ".lock", blocking=False, fallback_to_soft=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise ValueError(f"another run is writing to {path} now; use another folder") from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise ValueError(f"cannot write to {path}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        # Removed while it is held, so that a process forked meanwhile keeps nobody out.
+        with contextlib.suppress(OSError):
+            os.unlink(lock.lock_file)
+        lock.release()
+
+
+def strict_json(value: Any) -> str:
+    """One line of JSON that every parser reads, with null for each number that is not finite."""
+    lenient = json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    return json.dumps(json.loads(lenient, parse_constant=lambda _: None))

@@ -13,10 +13,10 @@ import numpy as np
 
 from omle_jax.base.checks import check_memory
 from omle_jax.formats.atomic import replacing
-from omle_jax.storage.fields import Record
+from omle_jax.storage.migrations import VERSION, Record, migrate
 from omle_jax.storage.records import Saved, from_record, to_record
 
-FORMAT, VERSION = "omle_jax", 2
+FORMAT = "omle_jax"
 MANIFEST = "manifest.json"
 RUN_FILE, MODEL_FILE = "run.omle", "model.omle"
 
@@ -84,9 +84,10 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any], dic
             )
         check_memory(f"loading {path}", sum(member.file_size for member in archive.infolist()))
         with _as_damage(path):
-            thing = from_record(_with_arrays(manifest["content"], archive))
+            content, extras = _with_arrays(manifest["content"], archive), dict(manifest["extras"])
+            migrate(manifest["version"], content, extras)
             arrays = {name: _read(archive, at) for name, at in manifest["extra_arrays"].items()}
-            return thing, dict(manifest["extras"]), arrays
+            return from_record(content), extras, arrays
 
 
 def _write(

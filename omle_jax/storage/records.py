@@ -20,15 +20,15 @@ from omle_jax.learners.run import History, Run
 from omle_jax.model.family import TABLES
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.spaces import as_labels, nearest_reward
-from omle_jax.storage.fields import (
-    Record,
-    array_field,
-    checked,
-    labels_field,
-    read_spaces,
-    spaces_fields,
+from omle_jax.model.spaces import (
+    Labels,
+    Spaces,
+    as_label,
+    as_labels,
+    as_reward_values,
+    nearest_reward,
 )
+from omle_jax.storage.migrations import Record
 
 Saved = POMDP | Policy | Episodes | Run
 
@@ -42,8 +42,8 @@ def to_record(thing: Any) -> Record:
     if isinstance(thing, POMDP):
         return {
             "kind": "model",
-            **spaces_fields(thing.spaces),
-            "state_labels": labels_field(thing.state_labels),
+            **_spaces_fields(thing.spaces),
+            "state_labels": _labels_field(thing.state_labels),
             "emission_given": thing.emission_given,
             "first_unseen": thing.first_unseen,
             "horizon": thing.horizon,
@@ -52,20 +52,20 @@ def to_record(thing: Any) -> Record:
             **_table_fields(thing),
         }
     if isinstance(thing, Policy):
-        arrays = {name: array_field(getattr(thing, name)) for name in _POLICY}
-        return {"kind": "policy", **spaces_fields(thing.spaces), **arrays}
+        arrays = {name: _array_field(getattr(thing, name)) for name in _POLICY}
+        return {"kind": "policy", **_spaces_fields(thing.spaces), **arrays}
     if isinstance(thing, Episodes):
         stored = thing.flat() if thing.ragged else thing
         return {
             "kind": "episodes",
-            **spaces_fields(thing.spaces),
-            "first": array_field(thing.flat().first if thing.ragged else None),
-            "observations": array_field(stored.observations),
-            "actions": array_field(stored.actions),
-            "rewards": array_field(stored.rewards),
-            "steps": array_field(thing.steps),
-            "endings": array_field(thing.endings),
-            "ids": array_field(thing.encoded_ids),
+            **_spaces_fields(thing.spaces),
+            "first": _array_field(thing.flat().first if thing.ragged else None),
+            "observations": _array_field(stored.observations),
+            "actions": _array_field(stored.actions),
+            "rewards": _array_field(stored.rewards),
+            "steps": _array_field(thing.steps),
+            "endings": _array_field(thing.endings),
+            "ids": _array_field(thing.encoded_ids),
             **thing.index.to_record(),
         }
     if isinstance(thing, Run):
@@ -86,7 +86,7 @@ def to_record(thing: Any) -> Record:
 
 
 def from_record(record: Record) -> Saved:
-    """The thing that a record describes, checked as users' input is."""
+    """The thing that a record describes, _checked as users' input is."""
     readers: dict[str, Any] = {
         "model": _model,
         "policy": _policy,
@@ -102,17 +102,17 @@ def _table_fields(model: POMDP) -> Record:
     for name in _TABLES:
         table = getattr(model, name)
         parts = table.values() if isinstance(table, Mapping) else ()
-        fields[name] = None if parts else array_field(table)
-        fields.update({f"{name}_{place}": array_field(part) for place, part in enumerate(parts)})
+        fields[name] = None if parts else _array_field(table)
+        fields.update({f"{name}_{place}": _array_field(part) for place, part in enumerate(parts)})
     return fields
 
 
 def _model(record: Record) -> POMDP:
-    spaces, states = read_spaces(record), as_labels("state_labels", record["state_labels"])
+    spaces, states = _read_spaces(record), as_labels("state_labels", record["state_labels"])
     tables = {}
     for name in _TABLES:
         parts = spaces.emitted if name == "emission" else spaces.channels or ()
-        tables[name] = record.get(name)
+        tables[name] = record[name]
         if f"{name}_0" in record:
             tables[name] = OrderedDict(
                 (channel, record[f"{name}_{place}"]) for place, (channel, _) in enumerate(parts)
@@ -122,7 +122,7 @@ def _model(record: Record) -> POMDP:
         horizon=record["horizon"],
         discount=record["discount"],
         emission_given=record["emission_given"],
-        first_unseen=record.get("first_unseen", False),
+        first_unseen=record["first_unseen"],
         terminal=[states[index] for index in record["terminal"]],
         state_labels=states,
         action_labels=spaces.actions,
@@ -144,39 +144,39 @@ def _model(record: Record) -> POMDP:
 
 
 def _policy(record: Record) -> Policy:
-    spaces = read_spaces(record)
+    spaces = _read_spaces(record)
     seen, paid, _ = spaces.symbol_shape
     actions = len(spaces.actions)
-    horizon, nodes, _ = checked(record, "action_probs", "f", (None, None, actions), 0).shape
-    mixed = len(checked(record, "weights", "f", (None,), 0))
+    horizon, nodes, _ = _checked(record, "action_probs", "f", (None, None, actions), 0).shape
+    mixed = len(_checked(record, "weights", "f", (None,), 0))
     by_action = 1 if record["successor"].shape[2:3] == (1,) else actions
-    checked(record, "opening", "iu", (mixed, seen + 1), 0, nodes)
+    _checked(record, "opening", "iu", (mixed, seen + 1), 0, nodes)
     # A policy with cycles has one layer, which leads back to itself.
     layers = 1 if horizon == len(record["successor"]) == 1 else horizon - 1
-    checked(record, "successor", "iu", (layers, nodes, by_action, seen + 1, paid), 0, nodes)
+    _checked(record, "successor", "iu", (layers, nodes, by_action, seen + 1, paid), 0, nodes)
     for name in ("weights", "action_probs"):
         check_distributions(name, record[name])
     return Policy(**{name: record[name] for name in _POLICY}, spaces=spaces)
 
 
 def _episodes(record: Record) -> Episodes:
-    spaces = read_spaces(record)
-    steps = checked(record, "steps", "iu", (None,), 0)
-    count, ragged = len(steps), record.get("first") is not None
+    spaces = _read_spaces(record)
+    steps = _checked(record, "steps", "iu", (None,), 0)
+    count, ragged = len(steps), record["first"] is not None
     shape: tuple[Any, ...] = (int(steps.sum()),) if ragged else (count, None)
-    shape = checked(record, "actions", "i", shape, -1, len(spaces.actions)).shape
+    shape = _checked(record, "actions", "i", shape, -1, len(spaces.actions)).shape
     sizes = np.array([len(own) for _, own in spaces.channels or ()] or len(spaces.observations))
     if ragged:
-        checked(record, "first", "i", (count, *sizes.shape), -1, sizes)
-        checked(record, "observations", "i", (*shape, *sizes.shape), -1, sizes)
+        _checked(record, "first", "i", (count, *sizes.shape), -1, sizes)
+        _checked(record, "observations", "i", (*shape, *sizes.shape), -1, sizes)
     else:
-        checked(record, "observations", "i", (count, shape[1] + 1, *sizes.shape), -1, sizes)
-        checked(record, "steps", "iu", (count,), 0, shape[1] + 1)
-    endings, ids = checked(record, "endings", "i", (count,), -1, 2), record["ids"]
+        _checked(record, "observations", "i", (count, shape[1] + 1, *sizes.shape), -1, sizes)
+        _checked(record, "steps", "iu", (count,), 0, shape[1] + 1)
+    endings, ids = _checked(record, "endings", "i", (count,), -1, 2), record["ids"]
     if ids is not None:
-        checked(record, "ids", "u", (count, None))
-    paid = None if record["rewards"] is None else checked(record, "rewards", "f", shape)
-    index = RowIndex.from_record(record, steps) if "step_codes" in record else RowIndex()
+        _checked(record, "ids", "u", (count, None))
+    paid = None if record["rewards"] is None else _checked(record, "rewards", "f", shape)
+    index = RowIndex.from_record(record, steps)
     seen, taken = record["observations"], record["actions"]
     if ragged:
         flat = Flat(record["first"], seen, taken, paid, steps)
@@ -200,5 +200,80 @@ def _run(record: Record) -> Run:
         _episodes(record["data"]),
         History(record["history"]),
         None if record["value"] is None else float(record["value"]),
-        status=record.get("status"),
+        status=record["status"],
     )
+
+
+def _array_field(values: Any) -> np.ndarray | None:
+    """An array, or its absence, as a record holds it."""
+    return None if values is None else np.asarray(values)
+
+
+def _checked(
+    record: Record,
+    name: str,
+    kinds: str,
+    shape: tuple[int | None, ...],
+    least: float | None = None,
+    beyond: Any = np.inf,
+) -> np.ndarray:
+    """An array field, given its dtype's kinds, its shape (None: any size) and its range."""
+    array = record[name]
+    fits = array.ndim == len(shape) and all(
+        size in (None, found) for size, found in zip(shape, array.shape, strict=True)
+    )
+    if not fits or array.dtype.kind not in kinds:
+        raise ValueError(
+            f"{name} is {array.dtype} of shape {list(array.shape)}, which does not fit the rest"
+        )
+    if least is not None and not ((least <= array) & (array < beyond)).all():
+        raise ValueError(f"{name} holds values out of range, from {array.min()} to {array.max()}")
+    return array
+
+
+def _spaces_fields(spaces: Spaces) -> Record:
+    """The fields that describe `spaces`."""
+    channels = [[_saveable(name), _labels_field(own)] for name, own in spaces.channels or ()]
+    return {
+        "observation_labels": None if channels else _labels_field(spaces.observations),
+        "action_labels": _labels_field(spaces.actions),
+        "reward_values": None if spaces.rewards is None else list(spaces.rewards),
+        "ends": bool(spaces.ends),
+        "channels": channels or None,
+        "open_observations": bool(spaces.open_observations),
+        "open_rewards": bool(spaces.open_rewards),
+    }
+
+
+def _read_spaces(record: Record) -> Spaces:
+    """The inverse of `_spaces_fields`."""
+    seen, rewards = record["observation_labels"], record["reward_values"]
+    channels = tuple(
+        (as_label(name), as_labels(f"channel {name!r}", own))
+        for name, own in record["channels"] or ()
+    )
+    is_open = bool(record["open_observations"])
+    return Spaces(
+        () if channels or (is_open and not seen) else as_labels("observation_labels", seen),
+        as_labels("action_labels", record["action_labels"]),
+        None if rewards is None else as_reward_values(rewards),
+        bool(record["ends"]),
+        channels or None,
+        is_open,
+        bool(record["open_rewards"]),
+    )
+
+
+def _labels_field(labels: Labels) -> int | list[Any]:
+    """The number of plain indices, or else the labels."""
+    return len(labels) if isinstance(labels, range) else list(map(_saveable, labels))
+
+
+def _saveable(label: Any) -> Any:
+    for part in jax.tree.leaves(label):
+        if not isinstance(part, int | float | str):
+            raise ValueError(
+                f"the label {part!r} cannot be saved; labels must be numbers, text, True, False "
+                "or tuples of those"
+            )
+    return label
