@@ -5,6 +5,7 @@ over arrays of seven or more axes. So a round keeps its own sums to four axes an
 and the `vmap`s around a run are merged into one.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from omle_jax.base.arrays import is_traced
 
@@ -31,18 +33,54 @@ def under_jit() -> bool:
     return is_traced(jax.device_put(np.int32(0)))
 
 
+def device_for(*arguments: Any) -> Any:
+    """The device on which JAX would run work on these arguments, or one of them if several.
+
+    Traced arguments do not say where they are, so they count as being on the default device.
+    """
+    for leaf in jax.tree.leaves(arguments):
+        if isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.committed:
+            return next(iter(leaf.sharding.addressable_devices))
+    default = jax.default_device.value
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
 def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`equinox.filter_jit`, with less optimisation where it is the outermost one on a CPU."""
+    """`equinox.filter_jit`, with less optimisation where it is a whole program on a CPU.
+
+    Under any transformation it may become part of another program, and so cannot have options.
+    """
     plain = eqx.filter_jit(function)
-    options: dict[str, Any] = {"compiler_options": _CPU_OPTIONS}
-    quick = eqx.filter_jit(function, **options)
+
+    @functools.cache
+    def quick() -> Callable[..., Any]:
+        options: dict[str, Any] = {"compiler_options": _known_options()}
+        return eqx.filter_jit(function, **options)
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        chosen = quick if not under_jit() and jax.default_backend() == "cpu" else plain
-        return chosen(*arguments, **keywords)
+        alone = not _transformed() and device_for(arguments, keywords).platform == "cpu"
+        return (quick() if alone else plain)(*arguments, **keywords)
 
     return call
+
+
+def _transformed() -> bool:
+    """Whether the caller runs under `jit`, `grad`, `vmap` or any other transformation."""
+    state = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return state != get_opaque_trace_state()
+
+
+@functools.cache
+def _known_options() -> dict[str, Any]:
+    """Those of the options that this jaxlib has. XLA renames and drops them without notice."""
+    nothing, known = jax.jit(lambda: None).lower(), {}
+    for name, value in _CPU_OPTIONS.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            nothing.compile({name: value})
+            known[name] = value
+    return known
 
 
 def with_one_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
