@@ -32,13 +32,19 @@ class Channel(NamedTuple):
 
 
 class Tables(eqx.Module):
-    """An axis of size 1 is shared. The channels' columns stand side by side on the last axes."""
+    """An axis of size 1 is shared. The channels' columns stand side by side on the last axes.
+
+    Attributes:
+        evidence: If given, a further log-probability for each state at each observation of the
+            episodes that are scored: that of their measurements, say. It may be -inf.
+    """
 
     initial: Float[Array, "*models S"]
     first: Float[Array, "*models S first_columns"]
     transition: Float[Array, "*models #steps A S S"]
     emission: Float[Array, "*models #steps #A #S S columns"]
     channels: tuple[Channel, ...] = eqx.field(static=True)
+    evidence: Float[Array, "*models S N L+1"] | None = None
 
     @property
     def first_channels(self) -> tuple[Channel, ...]:
