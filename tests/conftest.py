@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import jax
@@ -11,7 +12,8 @@ KERNELS = [
     "inference.xla.packing",
     "planning.point_based",
 ]
-install_import_hook([f"omle_jax.{name}" for name in KERNELS], "beartype.beartype")
+if sys.version_info < (3, 15):  # where the hook of jaxtyping 0.3 does not work
+    install_import_hook([f"omle_jax.{name}" for name in KERNELS], "beartype.beartype")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
