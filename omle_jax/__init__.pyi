@@ -21,6 +21,8 @@ from .inference.posterior import (
     viterbi as viterbi,
 )
 from .learners.omle import OMLE as OMLE
+from .model.emissions.gaussian import Gaussian as Gaussian
+from .model.emissions.poisson import Poisson as Poisson
 from .model.family import SoftmaxFamily as SoftmaxFamily
 from .model.policy import Policy as Policy
 from .model.pomdp import POMDP as POMDP

@@ -85,7 +85,6 @@ def test_labels_may_name_what_never_occurs():
         ({"rewards": [[], [1, np.inf], [1]]}, "episode 1, step 1: the reward is infinite"),
         ({"rewards": PAID, "reward_values": [0.5]}, "episode 2, step 0: reward -1.0 is not among"),
         ({"reward_values": [1]}, "reward_values needs rewards"),
-        ({"terminated": [True, False, False]}, "episode 0 is terminated before its first action"),
         ({"terminated": [0, np.nan, 1]}, "episode 1: terminated must be True or False"),
         ({"terminated": ["False"] * 3}, "episode 0: terminated must be True or False"),
         ({"terminated": True}, "one entry for each of the 3 episodes"),

@@ -32,6 +32,14 @@ def float_type() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
+def in_two_parts(values: Any) -> tuple[np.ndarray, np.ndarray]:
+    """float64 values as what the working precision holds of them, and the remainder."""
+    exact = np.asarray(values, float)
+    with np.errstate(over="ignore", invalid="ignore"):
+        rounded = exact.astype(float_type())
+        return rounded, np.nan_to_num(exact - rounded, posinf=0, neginf=0).astype(float_type())
+
+
 def contract(pattern: str, *operands: Any) -> Any:
     """`einsum` at full precision, on the host where nothing is traced."""
     if is_traced(operands):

@@ -104,6 +104,15 @@ def as_table(name: str, values: Any) -> Any:
     return table
 
 
+def check_positive(name: str, values: Any) -> Any:
+    """`as_table`, refusing an entry that is not above 0."""
+    table = as_table(name, values)
+    if not is_traced(table) and (table <= 0).any():
+        index = tuple(np.argwhere(table <= 0)[0])
+        raise ValueError(f"{place(name, index)} is {table[index]:g}; it must be positive")
+    return table
+
+
 def check_distributions(name: str, table: Any) -> None:
     """Refuse a table whose rows, along the last axis, are not probability distributions."""
     if is_traced(table):

@@ -1,67 +1,85 @@
 """Episodes of actions and observations."""
 
-import dataclasses
 import json
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from omle_jax.base.arrays import AnyArray, replaced, take
+from omle_jax.base.arrays import AnyArray, is_traced, replaced, take
 from omle_jax.base.display import Summarised
-from omle_jax.data.flat import PADDING, TERMINATED, UNSEEN, WENT_ON, Flat
-from omle_jax.data.pooling import pooled, reindexed
+from omle_jax.data.columns import (
+    TERMINATED as TERMINATED,
+    UNSEEN as UNSEEN,
+    WENT_ON as WENT_ON,
+    Columns,
+    offsets,
+    pooled,
+    positions_within,
+    reindexed as reindexed,
+    spans,
+)
+from omle_jax.data.flat import Flat
 from omle_jax.data.row_index import RowIndex
-from omle_jax.data.sequences import as_endings, from_indices, per_episode
+from omle_jax.data.sequences import Sequences
 from omle_jax.model.spaces import Spaces, as_label, show
 
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["TERMINATED", "UNSEEN", "WENT_ON", "Episodes", "check_episodes", "reindexed"]
-
 # Padded arrays are kept while they are small, or hold at most this many cells for each step.
 _SMALL, _CELLS_PER_STEP = 2**20, 4
+_LONGEST_EXCERPT = 2000  # actions, since the host takes one step at a time
 
 
-class Padded(NamedTuple):
-    """The arrays of `Episodes` that have a row for each episode and a column for each step."""
+def _padded(name: str) -> Any:
+    def column(data: "Episodes") -> Any:
+        return None if getattr(data.stored, name) is None else getattr(data.padded(), name)
 
-    observations: AnyArray
-    actions: AnyArray
-    rewards: AnyArray | None
+    return property(column)
 
 
 class Episodes(Summarised, eqx.Module):
     """N episodes o₀, a₀, o₁, a₁, ..., of which the longest has L actions.
 
     Make them with `Episodes.from_sequences`, `read_episodes` or `simulate`. They have a length,
-    are sliced with `[]` and are joined with `+` or `Episodes.join`. Episodes of very unequal
+    are sliced with `[]` (by a traced index too) and are joined with `+` or `Episodes.join`. Episodes of very unequal
     lengths are held end to end, and their padded arrays are made only when asked for.
 
     Attributes:
         observations: `[N, L + 1]` indices into `spaces.observations`; -1 where not observed. With
-            channels it is `[N, L + 1, C]`, each channel's indices into its own labels.
+            channels it is `[N, L + 1, C]`, each channel's indices into its own labels. Those of
+            a measurement are 0 where it was read.
         actions: `[N, L]` indices into `spaces.actions`; -1 past the end.
         steps: `[N]`, the number of actions in each episode.
         endings: `[N]`; 1 if the episode terminated, 0 if it would have gone on, -1 if not known.
         spaces: The labels, and the reward values if rewards are symbols.
         rewards: `[N, L]`, each action's reward (NaN if not observed, 0 past the end), or None.
+        masks: `[N, L, A]`, which actions were allowed at each step (all, past the end), or None.
+        measurements: `[N, L + 1, K]`, the readings of `spaces.measured` (NaN if blank), or None.
+        covariates: `[N, L + 1, P]`, the values of `spaces.covariates`, or None. Those of step t
+            drive the move out of it. A label is held as its index.
+        states: `[N, L + 1]`, the hidden path where a model was simulated (-1 past the end), or None.
         encoded_ids: The text of `ids`, as bytes so that it can pass through `jit`.
         index: What the log that they were read from called their rows.
         width: L.
     """
 
-    stored: Padded | Flat
+    stored: Columns
     steps: Int[AnyArray, " N"]
     endings: Int[AnyArray, " N"]
     spaces: Spaces = eqx.field(static=True)
     encoded_ids: UInt8[AnyArray, "N width"] | None
     index: RowIndex
     flat_width: int | None = eqx.field(static=True)
+
+    observations, actions, rewards = map(_padded, ("observations", "actions", "rewards"))
+    masks, measurements = _padded("masks"), _padded("measurements")
+    covariates, states = _padded("covariates"), _padded("states")
 
     def __init__(
         self,
@@ -72,27 +90,39 @@ class Episodes(Summarised, eqx.Module):
         spaces: Spaces,
         rewards: Any = None,
         encoded_ids: Any = None,
+        **columns: Any,
     ) -> None:
-        self.stored = Padded(observations, actions, rewards)
+        self.stored = Columns(observations, actions, rewards, **columns).with_remainders()
         self.steps, self.endings, self.spaces = steps, endings, spaces
         self.encoded_ids, self.index, self.flat_width = encoded_ids, RowIndex(), None
 
     @classmethod
-    def from_flat(
+    def from_rows(
         cls,
-        flat: Flat,
+        rows: Columns,
+        steps: np.ndarray,
         endings: np.ndarray,
         spaces: Spaces,
         encoded_ids: np.ndarray | None = None,
         index: RowIndex | None = None,
     ) -> "Episodes":
-        """The inverse of `flat`, unchecked. They are padded unless that would waste memory."""
-        count, width = len(flat.steps), int(flat.steps.max(initial=0))
-        bare = cls(None, None, flat.steps, endings, spaces, None, encoded_ids)
+        """The inverse of `rows`, unchecked. They are padded unless that would waste memory."""
+        rows, count, width = rows.with_remainders(), len(steps), int(steps.max(initial=0))
+        bare = cls(None, None, steps, endings, spaces, None, encoded_ids)
         bare = replaced(bare, index=index or RowIndex())
-        if count * width > max(_SMALL, _CELLS_PER_STEP * (len(flat.actions) + count)):
-            return replaced(bare, stored=flat, flat_width=width)
-        return replaced(bare, stored=Padded(*(flat.padded(name, width) for name in PADDING)))
+        if count * width > max(_SMALL, _CELLS_PER_STEP * len(rows.observations)):
+            return replaced(bare, stored=rows, flat_width=width)
+        return replaced(bare, stored=rows.padded(steps, width))
+
+    @classmethod
+    def from_flat(cls, flat: Flat, *others: Any) -> "Episodes":
+        """Until its last users take `from_rows`."""
+        return cls.from_rows(Columns(flat.rows(), flat.actions, flat.rewards), flat.steps, *others)
+
+    def flat(self) -> Flat:
+        """Until its last users take `rows`."""
+        rows = self.rows()
+        return Flat.of_rows(rows.observations, rows.actions, rows.rewards, np.asarray(self.steps))
 
     @classmethod
     def from_sequences(
@@ -107,8 +137,11 @@ class Episodes(Summarised, eqx.Module):
         action_labels: Any = None,
         reward_values: Any = None,
         ids: Any = None,
+        distribution: str = "categorical",
     ) -> "Episodes":
         """Make episodes from indices, as ragged lists or 2-D arrays.
+
+        The arrays may be traced. They are then not checked, and rewards need `reward_values`.
 
         Args:
             observations: One sequence per episode; -1 or a mask means not observed.
@@ -122,20 +155,19 @@ class Episodes(Summarised, eqx.Module):
             action_labels: The same for actions. It may hold actions that were never taken.
             reward_values: The rewards that can occur. Left out, those that did.
             ids: `[N]` names for the episodes, numbers or text.
+            distribution: "gaussian" or "poisson" if the observations are readings, with NaN for
+                one that was not observed. They make one channel, named "observation".
         """
-        flat, spaces = from_indices(
-            observations,
-            actions,
-            rewards,
-            lengths,
-            observation_labels,
-            action_labels,
-            reward_values,
-        )
-        endings = as_endings(terminated, flat.steps)
-        spaces = dataclasses.replace(spaces, ends=bool((endings == TERMINATED).any()))
-        names = None if ids is None else encode_ids(per_episode("ids", ids, len(endings)))
-        return cls.from_flat(flat, endings, spaces, names)
+        given = Sequences(
+            observations, actions, rewards, terminated, lengths, observation_labels, action_labels,
+            reward_values, ids, distribution,
+        )  # fmt: skip
+        traced = is_traced(observations, actions, rewards, terminated, lengths)
+        columns, steps, endings, spaces = given.padded() if traced else given.end_to_end()
+        names = None if ids is None else encode_ids(ids)
+        if traced:
+            return replaced(cls(None, None, steps, endings, spaces, None, names), stored=columns)
+        return cls.from_rows(columns, steps, endings, spaces, names)
 
     @staticmethod
     def join(parts: Sequence["Episodes"]) -> "Episodes":
@@ -150,44 +182,29 @@ class Episodes(Summarised, eqx.Module):
         if len(names) == len(parts):
             widest = max(text.shape[1] for text in names)
             ids = np.concatenate([np.pad(t, ((0, 0), (0, widest - t.shape[1]))) for t in names])
-        endings = np.concatenate([part.endings for part in parts])
+        steps, endings = map(
+            np.concatenate, zip(*((p.steps, p.endings) for p in parts), strict=True)
+        )
         index = RowIndex.join([part.index for part in parts])
         first, *rest = parts
         # A learner joins episodes of one kind every round.
         if not first.ragged and all(_alike(first, part) for part in rest):
-            stored, steps = jax.tree.map(
-                lambda *arrays: np.concatenate(arrays), *((one.stored, one.steps) for one in parts)
-            )
+            stored = jax.tree.map(lambda *own: np.concatenate(own), *(one.stored for one in parts))
             return replaced(
                 first, stored=stored, steps=steps, endings=endings, encoded_ids=ids, index=index
             )
-        flat, spaces = pooled([part.flat() for part in parts], [part.spaces for part in parts])
-        return Episodes.from_flat(flat, endings, spaces, ids, index)
-
-    @property
-    def observations(self) -> Any:
-        """`[N, L + 1]` indices, with one more axis for channels; -1 where not observed."""
-        return _padded(self, "observations")
-
-    @property
-    def actions(self) -> Any:
-        """`[N, L]` indices; -1 past the end."""
-        return _padded(self, "actions")
-
-    @property
-    def rewards(self) -> Any:
-        """`[N, L]`, each action's reward, or None."""
-        return _padded(self, "rewards")
+        rows, spaces = pooled([part.rows() for part in parts], [part.spaces for part in parts])
+        return Episodes.from_rows(rows, steps, endings, spaces, ids, index)
 
     @property
     def width(self) -> int:
         """L, the number of actions that the padded arrays have room for."""
-        return self.actions.shape[-1] if self.flat_width is None else self.flat_width
+        return self.stored.actions.shape[-1] if self.flat_width is None else self.flat_width
 
     @property
     def ragged(self) -> bool:
         """Whether the episodes are held end to end, since padding them would waste memory."""
-        return isinstance(self.stored, Flat)
+        return self.flat_width is not None
 
     @property
     def terminated(self) -> np.ndarray:
@@ -197,12 +214,12 @@ class Episodes(Summarised, eqx.Module):
     @property
     def in_episode(self) -> np.ndarray:
         """`[N, L]`, true for the actions that were taken and false for padding."""
-        return np.arange(self.width) < self.steps[:, None]
+        return np.arange(self.width)[None] < self.steps[:, None]
 
     @property
     def observed(self) -> int:
         """The number of steps with an observation, in at least one channel if there are several."""
-        seen = self.flat().rows() >= 0
+        seen = self.rows().observations >= 0
         return int((seen.any(1) if seen.ndim == 2 else seen).sum())
 
     @property
@@ -213,23 +230,28 @@ class Episodes(Summarised, eqx.Module):
         rows = np.asarray(self.encoded_ids)
         return [as_label(json.loads(row.tobytes().rstrip(b"\0"))) for row in rows]
 
-    def flat(self) -> Flat:
-        """The episodes laid end to end, with no padding. Padded ones must not be traced."""
-        if isinstance(self.stored, Flat):
+    def name(self, episode: Any) -> str:
+        """What a message calls one of them: by the user's own id, or by its position."""
+        place = int(episode)
+        return f"episode {place if self.encoded_ids is None else self[place].ids[0]!r}"
+
+    def rows(self) -> Columns:
+        """The columns end to end, with no padding. Padded ones must not be traced."""
+        return self.stored if self.ragged else self.stored.end_to_end(np.asarray(self.steps))
+
+    def padded(self) -> Columns:
+        """The columns with a row for each episode."""
+        if not self.ragged:
             return self.stored
-        seen, inside = np.asarray(self.observations), np.asarray(self.in_episode)
-        paid = None if self.rewards is None else np.asarray(self.rewards)[inside]
-        taken = np.asarray(self.actions)[inside]
-        return Flat(seen[:, 0], seen[:, 1:][inside], taken, paid, np.asarray(self.steps))
+        kept = {} if is_traced(self) else self.stored.padded_once
+        return kept.get(None) or kept.setdefault(None, self.stored.padded(self.steps, self.width))
 
     def trimmed(self) -> "Episodes":
         """Without the padding that no episode reaches."""
         longest = int(self.steps.max(initial=0))
-        if isinstance(self.stored, Flat) or longest == self.width:
+        if self.ragged or longest == self.width:
             return self
-        seen, taken, paid = self.stored
-        paid = None if paid is None else paid[:, :longest].copy()
-        cut = Padded(seen[:, : longest + 1].copy(), taken[:, :longest].copy(), paid)
+        cut = self.stored.each(lambda values, extra, _: values[:, : longest + extra].copy())
         return replaced(self, stored=cut)
 
     def to_dataframe(self) -> "pd.DataFrame":
@@ -244,15 +266,23 @@ class Episodes(Summarised, eqx.Module):
     def __getitem__(self, index: Any) -> "Episodes":
         if isinstance(index, tuple):
             raise ValueError("episodes take one index, which picks episodes, not steps")
-        rows = index if isinstance(index, slice) else np.atleast_1d(np.arange(len(self))[index])
-        endings, ids = take((self.endings, self.encoded_ids), rows)
-        named = self.index.take(self.steps, rows)
-        if isinstance(self.stored, Flat):
-            return Episodes.from_flat(self.stored.take(rows), endings, self.spaces, ids, named)
-        stored, steps = take((self.stored, self.steps), rows)
-        return replaced(
-            self, stored=stored, steps=steps, endings=endings, encoded_ids=ids, index=named
-        )
+        if is_traced(index) or is_traced(self):
+            rows = jnp.atleast_1d(jnp.arange(len(self))[index])
+            parts = self.steps, self.endings, self.encoded_ids, None if self.ragged else self.stored
+            steps, endings, ids, stored = take(jax.tree.map(jnp.asarray, parts), rows)
+            stored = stored or self.stored.padded(self.steps, self.width, rows)
+            named = RowIndex()
+        else:
+            rows = index if isinstance(index, slice) else np.atleast_1d(np.arange(len(self))[index])
+            steps, endings, ids = take((self.steps, self.endings, self.encoded_ids), rows)
+            named = self.index.take(self.steps, rows)
+            if self.ragged:
+                kept = [spans(np.asarray(self.steps) + extra, rows) for extra in (0, 1)]
+                stored = self.stored.each(lambda values, extra, _: np.asarray(values)[kept[extra]])
+                return Episodes.from_rows(stored, steps, endings, self.spaces, ids, named)
+            stored = take(self.stored, rows)
+        taken = {"stored": stored, "steps": steps, "endings": endings, "encoded_ids": ids}
+        return replaced(self, **taken, index=named, flat_width=None)
 
     def __iter__(self) -> Iterator["Episodes"]:
         return (self[index : index + 1] for index in range(len(self)))
@@ -270,20 +300,34 @@ class Episodes(Summarised, eqx.Module):
             "terminated": int(self.terminated.sum()) if counted and self.spaces.ends else None,
             "actions": show(self.spaces.actions),
             "observations": show(self.spaces.observations),
+            "measured": ", ".join(f"{n} ({d})" for n, d in self.spaces.measured.items()) or None,
+            "covariates": self.spaces.covariates and show([c.name for c in self.spaces.covariates]),
             "rewards": self.spaces.rewards and show(self.spaces.rewards),
         }
 
 
-def _padded(data: Episodes, name: str) -> Any:
-    stored = data.stored
-    return stored.padded(name, data.width) if isinstance(stored, Flat) else getattr(stored, name)
-
-
 def _alike(one: Episodes, other: Episodes) -> bool:
     """Whether the arrays of `other` can be put below the padded ones of `one` as they are."""
-    shaped = not other.ragged and one.width == other.width
-    return (
-        shaped and one.spaces == other.spaces and (one.rewards is None) == (other.rewards is None)
+    shaped = not other.ragged and one.width == other.width and one.spaces == other.spaces
+    return shaped and len({jax.tree.structure(data.stored) for data in (one, other)}) == 1
+
+
+def first_rows(data: Episodes) -> np.ndarray:
+    """`[N]` or `[N, C]`, each episode's first observation."""
+    seen = np.asarray(data.stored.observations)
+    return seen[offsets(np.asarray(data.steps) + 1)] if data.ragged else seen[:, 0]
+
+
+def excerpt(data: Episodes, budget: int) -> Episodes:
+    """The starts of evenly spaced episodes, with about `budget` actions when padded."""
+    longest = min(_LONGEST_EXCERPT, max(budget // min(len(data), 8), 1))
+    length = int(np.clip(np.quantile(data.steps, 0.9), 1, longest))
+    data = data[:: -(-len(data) * length // max(budget, length))]
+    steps = np.minimum(data.steps, length)
+    kept = [positions_within(np.asarray(data.steps) + extra) < length + extra for extra in (0, 1)]
+    rows = data.rows().each(lambda values, extra, _: values[kept[extra]])
+    return Episodes.from_rows(
+        rows, steps, np.where(steps < data.steps, UNSEEN, data.endings), data.spaces
     )
 
 

@@ -1,14 +1,17 @@
-"""Turns users' ragged lists and padded arrays into checked episodes, laid end to end."""
+"""Turns users' ragged lists and padded arrays into checked episodes."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from omle_jax.data.flat import TERMINATED, UNSEEN, Flat, offsets, positions_within
+from omle_jax.data.columns import TERMINATED, UNSEEN, Columns, offsets, positions_within
+from omle_jax.model.emissions import kind_named
 from omle_jax.model.spaces import (
     Labels,
+    Measured,
     Spaces,
+    as_label,
     as_labels,
     as_reward_values,
     nearest_reward,
@@ -32,89 +35,205 @@ class _Runs(NamedTuple):
             self.values[positions_within(self.counts) < counts.repeat(self.counts)], counts
         )
 
-    def refuse(self, wrong: np.ndarray, message: str) -> None:
+
+class Sequences(NamedTuple):
+    """The arguments of `Episodes.from_sequences`."""
+
+    observations: Any
+    actions: Any
+    rewards: Any
+    terminated: Any
+    lengths: Any
+    observation_labels: Any
+    action_labels: Any
+    reward_values: Any
+    ids: Any
+    distribution: str
+
+    def end_to_end(self) -> tuple[Columns, np.ndarray, np.ndarray, Spaces]:
+        """The checked columns, each episode's actions and ending, and the spaces that they imply."""
+        observations, lengths, measured = self.observations, self.lengths, self._measured()
+        blank = np.nan if measured else -1
+        if self.actions is None and self.rewards is None:
+            observations, lengths = _split_column(observations, lengths, blank)
+        seen = _runs("observations", observations, blank)
+        counts, entries = seen.counts, len(seen.values)
+        if self.ids is not None:
+            _per_episode("ids", self.ids, len(counts))
+        if lengths is not None:
+            given = np.asarray(lengths)
+            if given.shape != counts.shape or given.dtype.kind not in "iu":
+                raise ValueError(
+                    f"lengths must be {len(counts)} whole numbers, one for each episode"
+                )
+            self._refuse(given > counts, ": lengths gives more observations than there are")
+            counts = given.astype(np.int64)
+        self._refuse(counts < 1, " has no observation; use -1 for one that was not observed")
+        seen, steps = seen.cut(counts), counts - 1
+
+        taken = _Runs(np.zeros(steps.sum(), np.int32), steps)
+        if self.actions is not None:
+            taken = self._matching("actions", -1, steps, lengths is not None)
+            if lengths is None and taken.values.size and taken.values.min() < 0:
+                # Trailing steps that are blank in both action and observation are padding.
+                later = np.delete(seen.values, offsets(counts))
+                used = (taken.values != -1) | (~np.isnan(later) if measured else later != -1)
+                owner, reached = np.arange(len(steps)).repeat(steps), positions_within(steps) + 1
+                steps = np.zeros_like(steps)
+                np.maximum.at(steps, owner[used], reached[used])
+                seen, taken = seen.cut(steps + 1), taken.cut(steps)
+
+        readings, labels = None, ()
+        if measured:
+            kind, readings = kind_named(self.distribution), seen.values.astype(float)[:, None]
+            wrong = ~kind.supports(seen.values) & ~np.isnan(seen.values)
+            self._refuse_entry(seen, wrong, f"the reading {{}} is not {kind.support}")
+            rows = -np.isnan(readings).astype(np.int32)
+        else:
+            rows, labels = self._indices("observation", seen, -1, self.observation_labels)
+        moves, actions = self._indices("action", taken, 0, self.action_labels)
+        paid = values = None
+        if self.rewards is not None:
+            runs = self._matching(
+                "rewards", np.nan, steps, lengths is not None or entries > len(rows)
+            )
+            paid, values = runs.values.astype(float), self._reward_values(runs)
+        elif self.reward_values is not None:
+            raise ValueError("reward_values needs rewards")
+        endings = self._endings(len(steps))
+        spaces = Spaces(labels, actions, values, bool((endings == TERMINATED).any()), measured)
+        columns = Columns(rows, moves, paid, measurements=readings)
+        return columns, steps.astype(np.int32), endings, spaces
+
+    def padded(self) -> tuple[Columns, Any, Any, Spaces]:
+        """The same for traced arrays, of which only the shapes can be checked. Labels that are left
+        out are `range(0)`: plain indices, as many as the model has."""
+        seen, measured = jnp.asarray(self.observations), self._measured()
+        if seen.ndim != 2 or 0 in seen.shape:
+            raise ValueError(f"traced observations must be [N, L + 1], not {list(seen.shape)}")
+        if not (measured or jnp.issubdtype(seen.dtype, jnp.integer) or seen.dtype == bool):
+            raise ValueError("traced observations must be integers, or else pass distribution=")
+        if (self.rewards is None) != (self.reward_values is None):
+            raise ValueError("traced rewards need reward_values, and reward_values needs rewards")
+        count, width = len(seen), seen.shape[1] - 1
+
+        def shaped(name: str, default: Any, *shape: int) -> Any:
+            given = getattr(self, name)
+            table = jnp.full(shape, default) if given is None else jnp.asarray(given)
+            if table.shape != shape:
+                raise ValueError(f"{name} has shape {list(table.shape)}, not {list(shape)}")
+            return table
+
+        taken, step = shaped("actions", 0, count, width), jnp.arange(width + 1)[None]
+        reached = jnp.where(taken >= 0, step[:, 1:], 0).max(1, initial=0)
+        steps = reached if self.lengths is None else shaped("lengths", 0, count) - 1
+        inside, readings = step <= steps[:, None], None
+        if measured:
+            readings = jnp.where(inside, seen, jnp.nan)[..., None]
+            seen = -jnp.isnan(readings).astype(jnp.int32)
+        else:
+            seen = jnp.where(inside, seen.astype(jnp.int32), -1)
+        paid = jnp.where(inside[:, 1:], shaped("rewards", 0.0, count, width) * 1.0, 0)
+        taken = jnp.where(inside[:, 1:], taken.astype(jnp.int32), -1)
+        labels = self.observation_labels, self.action_labels
+        spaces = Spaces(
+            range(0) if labels[0] is None else as_labels("observation_labels", labels[0]),
+            range(self.actions is None) if labels[1] is None else as_labels("actions", labels[1]),
+            None if self.rewards is None else as_reward_values(self.reward_values),
+            self.terminated is not None,
+            measured,
+        )
+        columns = Columns(seen, taken, None if self.rewards is None else paid, None, readings)
+        endings = shaped("terminated", UNSEEN, count).astype(jnp.int8)
+        return columns, steps.astype(jnp.int32), endings, spaces
+
+    def _measured(self) -> Any:
+        if self.distribution == "categorical":
+            return None
+        return (("observation", Measured(kind_named(self.distribution).distribution)),)
+
+    def _name(self, episode: Any) -> str:
+        return (
+            f"episode {int(episode) if self.ids is None else as_label(list(self.ids)[episode])!r}"
+        )
+
+    def _refuse(self, wrong: np.ndarray, message: str) -> None:
+        if wrong.any():
+            raise ValueError(self._name(wrong.argmax()) + message)
+
+    def _refuse_entry(self, runs: _Runs, wrong: np.ndarray, message: str) -> None:
         """Raise `message`, with the value put in, at the first entry that is `wrong`."""
         if wrong.any():
             entry = int(wrong.argmax())
-            episode = int(np.searchsorted(self.counts.cumsum(), entry, side="right"))
-            step = entry - offsets(self.counts)[episode]
-            said = message.replace("{}", str(self.values[entry]), 1)
-            raise ValueError(f"episode {episode}, step {step}: {said}")
+            episode = int(np.searchsorted(runs.counts.cumsum(), entry, side="right"))
+            step = entry - offsets(runs.counts)[episode]
+            said = message.replace("{}", str(runs.values[entry]), 1)
+            raise ValueError(f"{self._name(episode)}, step {step}: {said}")
 
-
-def from_indices(
-    observations: Any,
-    actions: Any,
-    rewards: Any,
-    lengths: Any,
-    observation_labels: Any,
-    action_labels: Any,
-    reward_values: Any,
-) -> tuple[Flat, Spaces]:
-    """The arguments of `Episodes.from_sequences`, checked, and the spaces that they imply."""
-    if actions is None and rewards is None:
-        observations, lengths = _split_column(observations, lengths)
-    seen = _runs("observations", observations, -1)
-    entries = len(seen.values)
-    if lengths is not None:
-        given = np.asarray(lengths)
-        if given.shape != seen.counts.shape or given.dtype.kind not in "iu":
+    def _matching(self, name: str, blank: float, steps: np.ndarray, padded: bool) -> _Runs:
+        """One entry for every action."""
+        runs = _runs(name, getattr(self, name), blank)
+        counts = runs.counts
+        if len(counts) != len(steps):
             raise ValueError(
-                f"lengths must be {len(seen.counts)} whole numbers, one for each episode"
+                f"observations has {len(steps)} episodes, but {name} has {len(counts)}"
             )
-        _refuse(given > seen.counts, "episode {}: lengths gives more observations than there are")
-    counts = seen.counts if lengths is None else np.asarray(lengths).astype(np.int64)
-    _refuse(counts < 1, "episode {} has no observation; use -1 for one that was not observed")
-    seen, steps = seen.cut(counts), counts - 1
+        wrong = counts < steps if padded else counts != steps
+        needed, given = steps[wrong.argmax()], counts[wrong.argmax()]
+        self._refuse(
+            wrong,
+            f" has {needed + 1} observations, so it needs {needed} {name}, not {given} (if nothing "
+            "is seen before the first action, start the observations with -1)",
+        )
+        return runs.cut(steps)
 
-    taken = _Runs(np.zeros(steps.sum(), np.int32), steps)
-    if actions is not None:
-        taken = _matching("actions", _runs("actions", actions, -1), steps, lengths is not None)
-        if lengths is None and taken.values.size and taken.values.min() < 0:
-            # Trailing steps that hold -1 for both action and observation are padding.
-            used = (taken.values != -1) | (np.delete(seen.values, offsets(counts)) != -1)
-            owner, reached = np.arange(len(steps)).repeat(steps), positions_within(steps) + 1
-            steps = np.zeros_like(steps)
-            np.maximum.at(steps, owner[used], reached[used])
-            seen, taken = seen.cut(steps + 1), taken.cut(steps)
+    def _indices(self, what: str, runs: _Runs, least: int, labels: Any) -> tuple[Any, Labels]:
+        values, hint = runs.values, "; readings take distribution=" * (what == "observation")
+        if values.dtype.kind == "f":
+            fraction = values != np.floor(values)
+            self._refuse_entry(runs, fraction, f"{what} {{}} is not a whole number{hint}")
+        known = None if labels is None else as_labels(f"{what}_labels", labels)
+        limit = MAX_SYMBOLS if known is None else len(known)
+        outside = (values < least) | (values >= limit)
+        self._refuse_entry(runs, outside, f"{what} {{}} is out of range ({least} to {limit - 1:,})")
+        indices = values.astype(np.int32)
+        return indices, known or range(int(indices.max(initial=0)) + 1)
 
-    rows, seen_labels = _indices("observation", seen, -1, observation_labels)
-    moves, taken_labels = _indices("action", taken, 0, action_labels)
-    spaces, paid = Spaces(seen_labels, taken_labels), None
-    if rewards is not None:
-        padded = lengths is not None or entries > len(rows)
-        runs = _matching("rewards", _runs("rewards", rewards, np.nan), steps, padded)
-        spaces = dataclasses.replace(spaces, rewards=_reward_values(runs, reward_values))
-        paid = runs.values.astype(float)
-    elif reward_values is not None:
-        raise ValueError("reward_values needs rewards")
-    return Flat.of_rows(rows, moves, paid, steps.astype(np.int32)), spaces
+    def _reward_values(self, runs: _Runs) -> tuple[float, ...]:
+        paid, declared = (
+            runs.values.astype(np.result_type(runs.values, np.int8)),
+            self.reward_values,
+        )
+        observed = ~np.isnan(paid)
+        self._refuse_entry(runs, np.isinf(paid), "the reward is infinite")
+        if declared is None and not observed.any():
+            raise ValueError("rewards holds no reward; leave it out, or pass reward_values")
+        values = as_reward_values(paid[observed] if declared is None else declared)
+        undeclared = observed & ~nearest_reward(paid, values)[1]
+        self._refuse_entry(runs, undeclared, f"reward {{}} is not among {show(values)}")
+        return values
+
+    def _endings(self, count: int) -> np.ndarray:
+        """`[N]` endings from a user's flags. A masked flag is not known."""
+        if self.terminated is None:
+            return np.full(count, UNSEEN, np.int8)
+        _per_episode("terminated", self.terminated, count)
+        if any(np.ndim(flag) for flag in self.terminated):
+            raise ValueError(
+                "terminated takes one flag for each episode; pass only each one's last"
+            )
+        flags, unknown = np.asarray(self.terminated), np.ma.getmaskarray(self.terminated)
+        self._refuse(~np.isin(flags, (0, 1)) & ~unknown, ": terminated must be True or False")
+        return np.where(unknown, UNSEEN, flags == 1).astype(np.int8)
 
 
-def as_endings(terminated: Any, steps: np.ndarray) -> np.ndarray:
-    """`[N]` endings from a user's flags, or None. A masked flag is not known."""
-    if terminated is None:
-        return np.full(len(steps), UNSEEN, np.int8)
-    per_episode("terminated", terminated, len(steps))
-    if any(np.ndim(flag) for flag in terminated):
-        raise ValueError("terminated takes one flag for each episode; pass only each one's last")
-    flags, unknown = np.asarray(terminated), np.ma.getmaskarray(terminated)
-    _refuse(~np.isin(flags, (0, 1)) & ~unknown, "episode {}: terminated must be True or False")
-    endings = np.where(unknown, UNSEEN, flags == 1).astype(np.int8)
-    early = (endings == TERMINATED) & (steps == 0)
-    _refuse(early, "episode {} is terminated before its first action")
-    return endings
-
-
-def per_episode(name: str, values: Any, count: int) -> Any:
-    """Return `values`, refusing anything but one entry for each of `count` episodes."""
+def _per_episode(name: str, values: Any, count: int) -> None:
     listed = hasattr(values, "__len__") and not np.isscalar(values)
     if not listed or getattr(values, "ndim", 1) != 1 or len(values) != count:
         raise ValueError(f"{name} must have one entry for each of the {count} episodes")
-    return values
 
 
-def _split_column(observations: Any, lengths: Any) -> tuple[Any, Any]:
+def _split_column(observations: Any, lengths: Any, blank: float) -> tuple[Any, Any]:
     """hmmlearn's `[n, 1]` array, which `lengths` splits into episodes, as a list of them."""
     shape: Any = getattr(observations, "shape", ())
     if len(shape) != 2 or shape[1] != 1 or shape[0] < 2:
@@ -127,7 +246,7 @@ def _split_column(observations: Any, lengths: Any) -> tuple[Any, Any]:
     counts = np.asarray(lengths)
     if counts.dtype.kind not in "iu" or counts.sum() != shape[0] or (counts < 1).any():
         raise ValueError(f"lengths must be positive and sum to the column's {shape[0]} rows")
-    return np.split(_numbers("observations", observations, -1)[:, 0], counts.cumsum()[:-1]), None
+    return np.split(_numbers("observations", observations, blank)[:, 0], counts.cumsum()[:-1]), None
 
 
 def _runs(name: str, sequences: Any, blank: float) -> _Runs:
@@ -157,48 +276,3 @@ def _numbers(name: str, values: Any, blank: float) -> np.ndarray:
     if array.size and array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold numbers; read_episodes takes labels")
     return np.where(values.mask, np.asarray(blank), array) if np.ma.is_masked(values) else array
-
-
-def _matching(name: str, runs: _Runs, steps: np.ndarray, padded: bool) -> _Runs:
-    """One entry for every action."""
-    counts = runs.counts
-    if len(counts) != len(steps):
-        raise ValueError(f"observations has {len(steps)} episodes, but {name} has {len(counts)}")
-    wrong = counts < steps if padded else counts != steps
-    if wrong.any():
-        episode = int(wrong.argmax())
-        raise ValueError(
-            f"episode {episode} has {steps[episode] + 1} observations, so it needs "
-            f"{steps[episode]} {name}, not {counts[episode]} (if nothing is seen before the first "
-            "action, start the observations with -1)"
-        )
-    return runs.cut(steps)
-
-
-def _indices(what: str, runs: _Runs, least: int, labels: Any) -> tuple[np.ndarray, Labels]:
-    values = runs.values
-    if values.dtype.kind == "f":
-        runs.refuse(values != np.floor(values), f"{what} {{}} is not a whole number")
-    known = None if labels is None else as_labels(f"{what}_labels", labels)
-    limit = MAX_SYMBOLS if known is None else len(known)
-    outside = (values < least) | (values >= limit)
-    runs.refuse(outside, f"{what} {{}} is out of range ({least} to {limit - 1:,})")
-    indices = values.astype(np.int32)
-    return indices, known or range(int(indices.max(initial=0)) + 1)
-
-
-def _reward_values(runs: _Runs, declared: Any) -> tuple[float, ...]:
-    paid = runs.values.astype(np.result_type(runs.values, np.int8))
-    observed = ~np.isnan(paid)
-    runs.refuse(np.isinf(paid), "the reward is infinite")
-    if declared is None and not observed.any():
-        raise ValueError("rewards holds no reward; leave it out, or pass reward_values")
-    values = as_reward_values(paid[observed] if declared is None else declared)
-    undeclared = observed & ~nearest_reward(paid, values)[1]
-    runs.refuse(undeclared, f"reward {{}} is not among {show(values)}")
-    return values
-
-
-def _refuse(wrong: np.ndarray, message: str) -> None:
-    if wrong.any():
-        raise ValueError(message.format(wrong.argmax()))

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from omle_jax.base.arrays import at_step
-from omle_jax.data.episodes import Episodes
-from omle_jax.data.excerpt import excerpt
+from omle_jax.data.episodes import Episodes, excerpt
 from omle_jax.inference.encoding import Coded, code_shape, encode
 from omle_jax.model.joint import channel_models
 from omle_jax.model.pomdp import POMDP

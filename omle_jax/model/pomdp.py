@@ -1,5 +1,6 @@
 """The tabular POMDP."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -11,15 +12,20 @@ from jaxtyping import Array, Float
 from omle_jax.base.arrays import is_traced, replaced
 from omle_jax.base.checks import as_table, check_discount, check_horizon
 from omle_jax.base.display import Summarised
-from omle_jax.model.probabilities import (
+from omle_jax.model.covariates import Effects, covariate_values, read_effects, tables_at
+from omle_jax.model.emissions import Emission
+from omle_jax.model.spaces import Labels, Spaces, as_label, as_labels, as_reward_values, show
+from omle_jax.model.tables import (
     EMISSION_AXES as EMISSION_AXES,
+    Reward as Reward,
+    Shapes,
     by_channel,
+    by_observation,
+    by_step,
     by_symbol,
+    cost_table,
     probabilities,
 )
-from omle_jax.model.rewards import Reward as Reward, by_observation, cost_table
-from omle_jax.model.shapes import Shapes
-from omle_jax.model.spaces import Labels, Spaces, as_label, as_labels, as_reward_values, show
 
 EmissionGiven = Literal["state", "action", "move"]
 
@@ -33,14 +39,16 @@ class POMDP(Summarised, eqx.Module):
 
     With channels, which are independent given what `emission_given` names, `emission`,
     `first_emission`, `observation_labels` and `reward` are mappings by channel. Emitted rewards
-    and endings then have tables of their own in `emission`, named "reward" and "ended".
+    and endings then have tables of their own in `emission`, named "reward" and "ended". A channel
+    of numbers is a `Gaussian` or a `Poisson` in place of a table, with arrays of shape `[S]`, or
+    `[A, S]` unless the emission is by state. Its reward is what each unit of a reading pays.
 
     Args:
         initial: `[S]`, the distribution of the first state.
         transition: `[A, S, S]` or `[horizon, A, S, S]`.
         emission: By `emission_given`. "state": `[S, O]` or `[horizon + 1, S, O]`. "action":
             `[A, S, O]`, by the state arrived in. "move": `[A, S, S, O]`. The last two may have
-            `horizon` in front.
+            `horizon` in front. None if it will be given as `log_emissions`.
         reward: Reward by observation: `[O]`, `[horizon + 1, O]`, or a mapping from label to
             reward, in which a label left out pays 0. The first observation pays too.
         horizon: The number of actions in an episode. A step-dependent table implies it.
@@ -60,6 +68,10 @@ class POMDP(Summarised, eqx.Module):
         reward_values: R rising rewards that are emitted with the observation, as in a model learned
             from them. The last axis of `emission` is then `[O, R]`, flattened.
         ends: Whether the ending is emitted too. The last axis is then `[O, R, 2]`, flattened.
+        slopes: What covariates add to the log odds of "initial" and "transition", as in
+            `{"transition": {"dose": table, "sex": {"f": 0, "m": table}}}`: for a number, the change
+            for each unit, and for labels, the change at each. A table broadcasts to its own.
+        origin: By name, the numeric covariates at which the tables themselves hold. Left out, 0.
     """
 
     initial: Float[Array, " S"]
@@ -70,6 +82,7 @@ class POMDP(Summarised, eqx.Module):
     reward: Any
     cost: Float[Array, " A"] | None
     hidden_reward: Float[Array, "*horizon #A #S #S #O"] | None
+    effects: Effects | None
     discount: float
     horizon: int | None = eqx.field(static=True)
     emission_given: EmissionGiven = eqx.field(static=True)
@@ -98,8 +111,15 @@ class POMDP(Summarised, eqx.Module):
         observation_labels: Any = None,
         reward_values: Any = None,
         ends: bool = False,
+        slopes: Mapping[str, Any] | None = None,
+        origin: Mapping[Any, float] | None = None,
     ) -> None:
         check_emission_given(emission_given)
+        if isinstance(emission, Emission):
+            emission, first_emission, reward = (
+                own if own is None or isinstance(own, Mapping) else {"observation": own}
+                for own in (emission, first_emission, reward)
+            )
         if first_emission is not None and emission_given == "state":
             raise ValueError('first_emission needs emission_given="action" or "move"')
         if first_emission is not None and first_unseen:
@@ -111,6 +131,8 @@ class POMDP(Summarised, eqx.Module):
             "initial": probabilities("initial", initial, shapes, "S"),
             "transition": probabilities("transition", transition, shapes, "ASS", 0),
         }
+        if emission is None:
+            emission = np.ones([shapes.sizes.get(n, 1) for n in EMISSION_AXES[emission_given]])
         # The observations' labels are not known until the emissions have been read.
         actions = as_labels("action_labels", action_labels, shapes.sizes["A"])
         spaces = Spaces((), actions, _emitted_rewards(reward_values), bool(ends))
@@ -120,11 +142,11 @@ class POMDP(Summarised, eqx.Module):
         )
         self.state_labels = as_labels("state_labels", state_labels, shapes.sizes["S"])
         self.terminal = _terminal_indices(terminal, self.state_labels, tables["initial"])
-        if self.spaces.channels and (self.terminal or hidden_reward is not None):
-            raise ValueError(
-                "a model with channels takes no terminal or hidden_reward; use ends and "
-                "reward_values, whose tables may depend on the state"
+        if slopes is not None or origin is not None:
+            covariates, tables["effects"] = read_effects(
+                slopes, origin, {name: tables[name].shape for name in ("initial", "transition")}
             )
+            self.spaces = dataclasses.replace(self.spaces, covariates=covariates)
         if reward is not None:
             tables["reward"] = by_observation(reward, self.spaces, shapes)
         if cost is not None:
@@ -133,6 +155,8 @@ class POMDP(Summarised, eqx.Module):
             table = as_table("hidden_reward", hidden_reward)
             if table.ndim == 2:
                 table = table[:, :, None, None]
+            if self.spaces.channels:
+                shapes.sizes["O"] = 1
             shapes.check("hidden_reward", table, "ASSO", extra_steps=0, broadcast=True)
             tables["hidden_reward"] = table
 
@@ -144,10 +168,13 @@ class POMDP(Summarised, eqx.Module):
         self.reward = tables.get("reward")
         self.cost = tables.get("cost")
         self.hidden_reward = tables.get("hidden_reward")
+        self.effects = tables.get("effects")
         self.discount = check_discount(discount)
         self.horizon = shapes.horizon
         self.emission_given = emission_given
         self.first_unseen = bool(first_unseen) and emission_given == "state"
+        if not self.stationary and "transition" in (slopes or ()):
+            raise ValueError("covariates on the transitions need tables that are stationary")
 
     @property
     def states(self) -> int:
@@ -165,6 +192,19 @@ class POMDP(Summarised, eqx.Module):
         by_state = self.emission_given == "state" and not self.first_unseen
         return by_state or self.first_emission is not None
 
+    def at(self, covariates: Mapping[Any, Any] | None) -> "POMDP":
+        """The model without covariates that this one is while they keep these values, by name."""
+        if self.spaces.covariates is None:
+            if covariates:
+                raise ValueError("the model has no covariates; leave out covariates=")
+            return self
+        values = covariate_values(self.spaces.covariates, covariates)
+        if values.ndim > 1:
+            raise ValueError("covariates must give one value for each, which holds at every step")
+        tables = jax.tree.map(_on_device, tables_at(self, values))
+        spaces = dataclasses.replace(self.spaces, covariates=None)
+        return replaced(self, **tables, effects=None, spaces=spaces)
+
     def _facts(self) -> dict[str, Any]:
         def counted(labels: Labels) -> str:
             return str(len(labels)) + ("" if isinstance(labels, range) else f" {show(labels)}")
@@ -180,6 +220,8 @@ class POMDP(Summarised, eqx.Module):
             "states": counted(self.state_labels),
             "actions": counted(self.spaces.actions),
             "observations": show(seen) if self.spaces.channels else counted(seen),
+            "measured": ", ".join(f"{n} ({d})" for n, d in self.spaces.measured.items()) or None,
+            "covariates": self.effects and show([own.name for own in self.spaces.covariates or ()]),
             "emission given": self.emission_given,
             "first observation": "not seen" if self.first_unseen else None,
             "tables": "stationary" if self.stationary else "step-dependent",
@@ -201,17 +243,15 @@ def check_emission_given(emission_given: Any) -> None:
 
 def step_tables(model: POMDP) -> dict[str, int]:
     """The step-dependent tables' names, each with how many steps it has beyond the horizon."""
-    ranks = {
-        "transition": (3, 0),
-        "emission": (len(EMISSION_AXES[model.emission_given]), model.emission_given == "state"),
-        "reward": (1, 1),
-        "hidden_reward": (4, 0),
+    emission = jax.tree.leaves(model.emission, lambda node: isinstance(node, Emission))[0]
+    stepped = {
+        "transition": model.transition.ndim > 3,
+        "emission": by_step(emission, model.emission_given),
+        "reward": any(table.ndim > 1 for table in jax.tree.leaves(model.reward)),
+        "hidden_reward": model.hidden_reward is not None and model.hidden_reward.ndim > 4,
     }
-    return {
-        name: int(extra)
-        for name, (rank, extra) in ranks.items()
-        if any(table.ndim > rank for table in jax.tree.leaves(getattr(model, name)))
-    }
+    longer = "reward", "emission" * (model.emission_given == "state")
+    return {name: int(name in longer) for name in stepped if stepped[name]}
 
 
 def check_model(model: Any) -> None:
@@ -264,15 +304,15 @@ def reward_table(reward: Reward, spaces: Spaces, horizon: int) -> Any:
 def _cut(model: POMDP, name: str, horizon: int) -> Any:
     """The first steps of a step-dependent table, or of each channel's."""
     extra, tables = step_tables(model)[name], getattr(model, name)
-    rank = max(table.ndim for table in jax.tree.leaves(tables))
+    rank = 2 if name == "reward" else 0  # only some channels' rewards may have a step axis
 
     def cut(table: Any) -> Any:
-        if table.ndim == rank and len(table) < horizon + extra:
+        if table.ndim >= rank and len(table) < horizon + extra:
             raise ValueError(
                 f"horizon is {horizon}, but the model's {name} changes with the step and "
                 f"covers only {len(table) - extra} actions"
             )
-        longer = table.ndim == rank and len(table) > horizon + extra
+        longer = table.ndim >= rank and len(table) > horizon + extra
         return table[: horizon + extra] if longer else table
 
     return jax.tree.map(cut, tables)

@@ -1,20 +1,25 @@
 """What can be seen and done, in the user's own values, and how two such descriptions match."""
 
 import dataclasses
+import itertools
+import math
 import numbers
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from omle_jax.base.arrays import namespace
+from omle_jax.base.arrays import is_traced, namespace
 from omle_jax.model.bins import in_bins
-from omle_jax.model.channels import Channels, Combinations
 
 # A `range` stands for plain indices: things that were never given labels.
 Labels = Sequence[Hashable]
+# Each channel's name and labels.
+Channels = tuple[tuple[Hashable, Labels], ...]
+
+MAX_COMBINATIONS = 10_000
 
 
 class TypedLabels(tuple[Hashable, ...]):
@@ -33,6 +38,56 @@ class TypedLabels(tuple[Hashable, ...]):
 
 
 @dataclasses.dataclass(frozen=True)
+class Measured(Sequence[str]):
+    """In place of a channel's labels: it shows a number. Its one index says that it was seen."""
+
+    distribution: str
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.distribution,)[index]
+
+
+class Covariate(NamedTuple):
+    """A known value of each row: its labels, or None for a number, and the tables it drives."""
+
+    name: Hashable
+    levels: Labels | None
+    tables: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Combinations(Sequence[tuple[Hashable, ...]]):
+    """Every tuple of one label from each channel, the last varying fastest.
+
+    They are listed only on demand, and whatever needs more than the limit is refused here.
+    """
+
+    channels: Channels
+
+    def __len__(self) -> int:
+        count = math.prod(len(labels) for _, labels in self.channels)
+        if count > MAX_COMBINATIONS:
+            raise ValueError(
+                f"this takes the channels jointly, but they have {count:,} combinations and the "
+                f"limit is {MAX_COMBINATIONS:,}; use fewer columns or coarser bins"
+            )
+        return count
+
+    def __iter__(self) -> Iterator[tuple[Hashable, ...]]:
+        return itertools.islice(itertools.product(*dict(self.channels).values()), len(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self)[index]
+        labels = dict(self.channels).values()
+        places = np.unravel_index(range(len(self))[index], tuple(map(len, labels)))
+        return tuple(own[place] for own, place in zip(labels, places, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
 class Spaces:
     """The observations, actions and, where they are symbols, rewards and endings.
 
@@ -45,9 +100,10 @@ class Spaces:
         rewards: The rewards that can occur, if the agent learns from them; else None.
         ends: Whether an episode can end before the horizon.
         channels: Each channel's name and labels, or None. `observations` is then their
-            combinations, as tuples.
+            combinations, as tuples. A channel of numbers has `Measured` for labels.
         open_observations: Whether observations were found as they came, so others may turn up.
         open_rewards: The same for rewards.
+        covariates: What is known of each row and drives the states, or None.
     """
 
     observations: Labels
@@ -57,6 +113,7 @@ class Spaces:
     channels: Channels | None = None
     open_observations: bool = False
     open_rewards: bool = False
+    covariates: tuple[Covariate, ...] | None = None
 
     def __post_init__(self) -> None:
         fields = vars(self)
@@ -76,6 +133,12 @@ class Spaces:
         """With channels, what each emission table is over: those, then any reward and ending."""
         paid = [("reward", self.rewards)] if self.rewards else []
         return (*(self.channels or ()), *paid, *[("ended", (False, True))] * self.ends)
+
+    @property
+    def measured(self) -> dict[Hashable, str]:
+        """The distribution of each channel that shows numbers."""
+        channels = self.channels or ()
+        return {name: own.distribution for name, own in channels if isinstance(own, Measured)}
 
     @property
     def symbol_shape(self) -> tuple[int, int, int]:
@@ -113,31 +176,24 @@ class Spaces:
             raise ValueError(f"observation {observation!r} is not among {show(self.observations)}")
         return index
 
-    def channel_indices(self, observation: Any) -> np.ndarray:
-        """`[C]` indices of one observation, a mapping by channel or a tuple; -1 for a blank."""
-        channels = dict(self.channels or ())
+    def channel_parts(self, observation: Any) -> dict[Hashable, Any]:
+        """One observation, a mapping by channel or a tuple, by channel; None for a blank."""
+        names = list(dict(self.channels or ()))
         parts = {} if observation is None else observation
         if not hasattr(parts, "keys"):
-            parts = as_label(parts)
+            parts = parts if is_traced(parts) else as_label(parts)
             parts = parts if isinstance(parts, tuple) else (parts,)
-            parts = dict(zip(channels, parts, strict=True)) if len(parts) == len(channels) else None
-        if parts is None or not set(parts.keys()) <= set(channels):
+            parts = dict(zip(names, parts, strict=True)) if len(parts) == len(names) else None
+        if parts is None or not set(parts.keys()) <= set(names):
             raise ValueError(
-                f"observation {observation!r} must give the channels {list(channels)}, in order "
-                "or by name"
+                f"observation {observation!r} must give the channels {names}, in order or by name"
             )
+        return {name: parts.get(name) for name in names}
 
-        def index(name: Hashable, labels: Labels) -> int:
-            part = as_label(parts.get(name))
-            # NaN and pandas' NA do not equal themselves.
-            if part is None or (part == part) is not True:
-                return -1
-            part = part if part in labels else in_bins(part, labels)
-            if part not in labels:
-                raise ValueError(f"{name} is {part!r}, which is not among {show(labels)}")
-            return labels.index(part)
-
-        return np.array([index(name, labels) for name, labels in channels.items()])
+    def channel_indices(self, observation: Any) -> np.ndarray:
+        """`[C]` indices of one observation, a mapping by channel or a tuple; -1 for a blank."""
+        parts = self.channel_parts(observation)
+        return np.array([label_index(name, parts[name], own) for name, own in self.channels or ()])
 
     def action_index(self, action: Any) -> int:
         """The index of one action."""
@@ -153,6 +209,22 @@ class Spaces:
                 f"reward {float(reward):.9g} is not among the declared {show(self.rewards or ())}"
             )
         return int(index)
+
+
+def label_index(name: Hashable, part: Any, labels: Labels) -> int:
+    """The index of what one channel shows, which may be a number in one of its bins; -1 if blank."""
+    part = as_label(part)
+    # NaN and pandas' NA do not equal themselves.
+    if part is None or (part == part) is not True:
+        return -1
+    if isinstance(labels, Measured):
+        if not isinstance(part, numbers.Real):
+            raise ValueError(f"{name} is {part!r}, which is not a number")
+        return 0
+    part = part if part in labels else in_bins(part, labels)
+    if part not in labels:
+        raise ValueError(f"{name} is {part!r}, which is not among {show(labels)}")
+    return labels.index(part)
 
 
 def typed(labels: Labels) -> Labels:

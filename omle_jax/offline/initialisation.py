@@ -5,8 +5,7 @@ import itertools
 import numpy as np
 
 from omle_jax.base.arrays import float_type, take
-from omle_jax.data.episodes import Episodes
-from omle_jax.data.excerpt import excerpt
+from omle_jax.data.episodes import Episodes, excerpt
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.tabular import Tabular
 from omle_jax.inference.encoding import encode

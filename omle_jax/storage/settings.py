@@ -24,6 +24,7 @@ _DEEPEST = 8  # a user's object may refer to itself
 _LONGEST = 60
 # Fields that the first release lacked count only when set, so that its checksums still match.
 _LATER_FIELDS = {"cost", "first_unseen", "channels", "open_observations", "open_rewards"}
+_LATER_FIELDS |= {"covariates", "effects"}
 # Wrappers that only watch an environment.
 _PASSIVE = ("OrderEnforcing", "PassiveEnvChecker", "Record", "Render", "HumanRendering")
 
