@@ -54,7 +54,7 @@ class Columns:
     remainders: AnyArray | None = None
 
     def each(self, function: Callable[[AnyArray, int, Any], AnyArray]) -> "Columns":
-        """`function(values, extra, blank)` of each column, which has `extra` more than the actions."""
+        """`function(values, extra, blank)` of each, which is `extra` longer than the actions."""
         present = (name for name in _LAYOUT if getattr(self, name) is not None)
         return Columns(**{name: function(getattr(self, name), *_LAYOUT[name]) for name in present})
 

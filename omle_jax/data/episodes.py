@@ -40,6 +40,7 @@ def _padded(name: str) -> Any:
     def column(data: "Episodes") -> Any:
         return None if getattr(data.stored, name) is None else getattr(data.padded(), name)
 
+    column.__doc__ = f"The {name}, padded; see `Episodes`."
     return property(column)
 
 
@@ -47,8 +48,8 @@ class Episodes(Summarised, eqx.Module):
     """N episodes o₀, a₀, o₁, a₁, ..., of which the longest has L actions.
 
     Make them with `Episodes.from_sequences`, `read_episodes` or `simulate`. They have a length,
-    are sliced with `[]` (by a traced index too) and are joined with `+` or `Episodes.join`. Episodes of very unequal
-    lengths are held end to end, and their padded arrays are made only when asked for.
+    are sliced with `[]`, by a traced index too, and are joined with `+` or `Episodes.join`.
+    Episodes of very unequal lengths are held end to end, and are padded only when asked.
 
     Attributes:
         observations: `[N, L + 1]` indices into `spaces.observations`; -1 where not observed. With
@@ -63,7 +64,7 @@ class Episodes(Summarised, eqx.Module):
         measurements: `[N, L + 1, K]`, the readings of `spaces.measured` (NaN if blank), or None.
         covariates: `[N, L + 1, P]`, the values of `spaces.covariates`, or None. Those of step t
             drive the move out of it. A label is held as its index.
-        states: `[N, L + 1]`, the hidden path where a model was simulated (-1 past the end), or None.
+        states: `[N, L + 1]`, the hidden path of a simulated model (-1 past the end), or None.
         encoded_ids: The text of `ids`, as bytes so that it can pass through `jit`.
         index: What the log that they were read from called their rows.
         width: L.

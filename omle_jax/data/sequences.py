@@ -51,7 +51,7 @@ class Sequences(NamedTuple):
     distribution: str
 
     def end_to_end(self) -> tuple[Columns, np.ndarray, np.ndarray, Spaces]:
-        """The checked columns, each episode's actions and ending, and the spaces that they imply."""
+        """The checked columns, each episode's actions and ending, and their spaces."""
         observations, lengths, measured = self.observations, self.lengths, self._measured()
         blank = np.nan if measured else -1
         if self.actions is None and self.rewards is None:

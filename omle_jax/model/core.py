@@ -1,7 +1,7 @@
 """The one form of a model that the rest of the package reads, whichever form the user wrote.
 
-It is a first-state table, a transition table and some channels. A plain model has one channel, whose
-symbols have three parts: observation, reward and ending. With several, each has one of those parts.
+It is a first-state table, a transition table and some channels. A plain model has one channel,
+whose symbols have three parts: observation, reward and ending. With several, each has one part.
 """
 
 import dataclasses

@@ -64,7 +64,7 @@ def shifted_rows(table: AnyArray, log_odds: AnyArray, axis: int = -1) -> AnyArra
 
 
 def tables_at(model: Any, values: Any) -> dict[str, AnyArray]:
-    """A model's tables that covariates drive, at `[..., covariates]` values, with `...` in front."""
+    """The tables that covariates drive, at `[..., covariates]` values, with `...` in front."""
     parts = (values, 0.0) if is_traced(values) else in_two_parts(values)
     tables = {}
     for name, slopes in model.effects.slopes.items():

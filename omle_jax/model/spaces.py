@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -212,7 +212,7 @@ class Spaces:
 
 
 def label_index(name: Hashable, part: Any, labels: Labels) -> int:
-    """The index of what one channel shows, which may be a number in one of its bins; -1 if blank."""
+    """The index of what one channel shows, which may be a number in a bin; -1 if blank."""
     part = as_label(part)
     # NaN and pandas' NA do not equal themselves.
     if part is None or (part == part) is not True:
