@@ -11,7 +11,7 @@ from .environments.simulation import simulate as simulate
 from .formats.policy_writer import write_policy as write_policy
 from .formats.pomdp_reader import read_pomdp as read_pomdp
 from .formats.pomdp_writer import write_pomdp as write_pomdp
-from .formats.tables import read_episodes as read_episodes
+from .formats.tables.reader import read_episodes as read_episodes
 from .inference.likelihood import log_likelihood as log_likelihood
 from .inference.live import update_belief as update_belief
 from .inference.posterior import (

@@ -1,8 +1,10 @@
 import errno
 import io
+import itertools
 import json
 import os
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -12,7 +14,7 @@ from oracles import FORMS, random_model
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced
-from omle_jax.data.flat import Flat, positions_within
+from omle_jax.data.columns import Columns, positions_within
 from omle_jax.data.row_index import RowIndex
 from omle_jax.learners.run import History, Run
 from omle_jax.model.spaces import Spaces
@@ -81,18 +83,47 @@ def examples_2():
     )
     steps = np.array([2000] + [1] * 600, np.int32)
     seen = (np.arange(2 * 3201, dtype=np.int32) % 3 - 1).reshape(-1, 2)
-    flat = Flat.of_rows(seen, np.ones(2600, np.int32), np.zeros(2600), steps)
+    rows = Columns(seen, np.ones(2600, np.int32), np.zeros(2600))
     index = RowIndex(
         (("site", ""), ("day", "date")),
         positions_within(steps + 1).astype(np.int32),
         np.arange(2001),
         "int64",
     )
-    data = om.Episodes.from_flat(flat, np.zeros(601, np.int8), model.spaces, None, index)
+    data = om.Episodes.from_rows(rows, steps, np.zeros(601, np.int8), model.spaces, None, index)
     run = Run(
         policy, model, data[1:3], History([{"round": 0, "states": 1}]), None, "too few states"
     )
     return {"model": model, "policy": policy, "episodes": data, "run": run}
+
+
+def examples_3():
+    """The same for version 3, which adds measurements, covariates, masks and hidden paths."""
+    model = om.POMDP(
+        [0.25, 0.75],
+        [[[0.5, 0.5], [0.125, 0.875]]],
+        {
+            "pulse": om.Gaussian([1e9 + 0.5, 80], [2, 4]),
+            "mood": [[0.5, 0.5], [0, 1]],
+            "falls": om.Poisson([0.5, 3]),
+        },
+        reward={"falls": -2},
+        observation_labels={"mood": ["bad", "good"]},
+        slopes={"transition": {"dose": [0, 0.5]}, "initial": {"sex": {"f": 0, "m": [0, -1]}}},
+        origin={"dose": 2},
+    )
+    data = om.Episodes(
+        np.array([[[0, 1, -1], [0, -1, 0]]], np.int32),
+        np.zeros((1, 1), np.int32),
+        np.ones(1, np.int32),
+        np.full(1, -1, np.int8),
+        model.spaces,
+        masks=np.ones((1, 1, 1), bool),
+        measurements=np.array([[[1e9 + 0.25, np.nan], [79.5, 4]]]),
+        covariates=np.array([[[1, 2.5], [1, 0.1]]]),
+        states=np.array([[0, 1]], np.int32),
+    )
+    return {"model": model, "episodes": data}
 
 
 def assert_same(found, expected):
@@ -159,6 +190,7 @@ def test_every_kind_comes_back_the_same(path, tolerance):
     for thing in (
         *things.values(),
         *examples_2().values(),
+        *examples_3().values(),
         unfinished,
         *models,
         symbols,
@@ -204,18 +236,30 @@ def test_a_folder_opens_as_its_run_or_model(tmp_path):
         om.save(examples()["model"], tmp_path)
 
 
-def test_a_run_is_never_overwritten_unasked(path):
-    things = examples()
-    om.save(things["model"], path)
-    with pytest.raises(ValueError, match="exists; pass overwrite=True"):
-        om.save(things["policy"], path, overwrite=False)
-    om.save(things["run"], path)
-    for thing in things.values():
-        with pytest.raises(ValueError, match="holds a saved run"):
-            om.save(thing, path)
-    assert_same(om.load(path), things["run"])
-    om.save(things["policy"], path, overwrite=True)
-    assert_same(om.load(path), things["policy"])
+def test_no_writer_replaces_a_run_or_a_file_of_another_kind_unasked(tmp_path):
+    things, tiger = examples(), om.problems.tiger()
+    planned = om.plan(tiger, horizon=np.inf, discount=0.5)
+    writers = {f"{kind}.omle": partial(om.save, thing) for kind, thing in things.items()}
+    writers["tiger.POMDP"] = partial(om.write_pomdp, tiger)
+    for name in ("a.json", "a.alpha", "a.pg", "a.policy"):
+        writers[name] = partial(om.write_policy, planned)
+    contents = {"log": b"id,y\n1,a\n", "numbers": b"1\n2\n3\n", "settings": b"states: 2\n"}
+    for name, write in writers.items():
+        (tmp_path / name).touch()
+        write(tmp_path / name)
+        contents[name] = (tmp_path / name).read_bytes()
+        with pytest.raises(ValueError, match="exists; pass overwrite=True"):
+            write(tmp_path / name, overwrite=False)
+    for (name, write), (other, content) in itertools.product(writers.items(), contents.items()):
+        (path := tmp_path / name).write_bytes(content)
+        if other == name != "run.omle":
+            write(path)
+            continue
+        with pytest.raises(ValueError, match="another kind of file; pass overwrite=True"):
+            write(path)
+        assert path.read_bytes() == content
+        if other == "run.omle":
+            write(path, overwrite=True)
 
 
 @pytest.mark.parametrize("failing", [(os, "fsync"), (np.lib.format, "write_array")])
@@ -226,7 +270,7 @@ def test_a_full_disk_leaves_the_old_file_whole(path, monkeypatch, failing):
     om.save(examples()["model"], path)
     monkeypatch.setattr(*failing, full)
     with pytest.raises(OSError, match="cannot write .*thing.omle: No space.*unchanged"):
-        om.save(examples()["run"], path)
+        om.save(examples()["run"], path, overwrite=True)
     assert list(path.parent.iterdir()) == [path]
     assert_same(om.load(path), examples()["model"])
 

@@ -9,6 +9,7 @@ from planning_oracles import varied_model
 from test_policy import PAYING, play, random_policy
 
 import omle_jax as om
+from omle_jax.base.arrays import replaced
 
 TIGER = om.problems.tiger(discount=0.95)
 
@@ -76,6 +77,21 @@ def test_json_acts_as_the_policy_does(horizon, tmp_path):
         assert (ahead is None) == (horizon < math.inf)
 
 
+def test_json_holds_the_chances_of_a_stochastic_policy_with_cycles(planned, tmp_path):
+    probs = 0.75 * planned.policy.action_probs + 0.25 * np.eye(3)[0]
+    policy = om.Policy.mixture([planned.policy, replaced(planned.policy, action_probs=probs)])
+    om.write_policy(policy, tmp_path / "p.json")
+    file = json.loads((tmp_path / "p.json").read_text())
+    chances = np.zeros((policy.nodes, 3))
+    for node, choices in enumerate(file["nodes"]):
+        for choice in choices:
+            chances[node, TIGER.spaces.actions.index(choice["action"])] = choice["probability"]
+            assert choice["next"] == policy.successor[0, node, 0, :, 0].tolist()
+    np.testing.assert_array_equal(chances, policy.action_probs[0])
+    assert file["version"] == 2
+    assert file["start"] == [{"probability": 0.5, "next": row} for row in policy.opening.tolist()]
+
+
 def test_a_finite_plans_vectors_give_its_value(tmp_path):
     finite = om.plan(TIGER, horizon=3)
     assert finite.alpha_vectors.mean(1).max() == pytest.approx(finite.value)
@@ -89,7 +105,6 @@ def test_a_refusal_leaves_the_old_file(planned, tmp_path):
     for thing, name, message in [
         (planned, "p.txt", "must end in one of .alpha"),
         (planned.policy, "p.alpha", "pass what plan returned"),
-        (om.Policy.uniform(TIGER.spaces, 2), "p.json", "stochastic"),
         (TIGER, "p.json", "expected a Policy"),
     ]:
         (tmp_path / name).write_text("old")

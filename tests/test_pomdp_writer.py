@@ -102,7 +102,7 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):
     path.write_text("the old file")
     monkeypatch.setattr(pomdp_writer, "MAX_BYTES", 150)
     with pytest.raises(ValueError, match="past the limit"):
-        om.write_pomdp(blind_start(), path)
+        om.write_pomdp(blind_start(), path, overwrite=True)
     assert path.read_text() == "the old file" and list(tmp_path.iterdir()) == [path]
     with pytest.raises(ValueError, match="is a folder"):
         om.write_pomdp(blind_start(), tmp_path)

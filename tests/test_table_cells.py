@@ -80,6 +80,26 @@ def test_stata_keeps_its_value_labels_in_order(tmp_path):
             om.read_episodes(tmp_path / "log.dta", **PLAIN)
 
 
+def test_stata_codes_count_and_its_labels_show(tmp_path):
+    waves = {1: "spring", 2: "summer", 3: "autumn", 4: "winter"}
+    columns = {"t": [1, 2, 4], "y": [1, -9, 3], "job": [1, 2, 2], "r": [1, 0, 1], "over": [2, 2, 1]}
+    labels = {
+        "t": waves,
+        "y": {-9: "refused", 1: "low", 2: "medium", 3: "high"},
+        "job": {1: "other", 2: "other"},
+        "r": {0: "loss", 1: "win"},
+        "over": {1: "yes", 2: "no"},
+    }
+    pd.DataFrame(columns).to_stata(path := tmp_path / "log.dta", value_labels=labels)
+    for missing in ([-9], "refused"):
+        data = om.read_episodes(path, step="t", observation="y", missing=missing, gaps="within")
+        assert data.spaces.observations == LEVELS and seen(data) == [["low", None, None, "high"]]
+    assert data.index.values[data.index.codes].tolist() == list(waves.values())
+    data = om.read_episodes(path, observation="job", reward="r", terminated="over")
+    assert data.spaces.observations == ("other (1)", "other (2)")
+    assert data.rewards.tolist() == [[1, 0, 1]] and data.terminated.all()
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -109,34 +129,46 @@ def test_an_encoding_is_given_and_not_guessed():
         ("id,y\n1,0,5\n2,1,5\n", "line 2: it has 3 cells"),
         ("id y\n1 very good\n1 very bad\n", "line 2: it has 3 cells"),
         (pd.DataFrame({"id": ["1", "ID", "2"], "y": ["a", "y", "b"]}), "row 1.*second header"),
-    ],
-)
-def test_refusals(table, message):
-    with pytest.raises(ValueError, match=message):
-        read(table, **PLAIN)
-
-
-@pytest.mark.parametrize(
-    "table, message",
-    [
-        ("id;y\n1;25\n1;1.250\n", "line 3.*'1.250' is ambiguous"),
+        ("id;y\n1;25\n1;1.250\n", "line 3.*'1.250' is ambiguous; pass decimal="),
         ("id;y\n1;a\n1.000;b\n", "line 3.*'1.000' is ambiguous"),
         ("id,y\nAnn Lee,a\nann\xa0lee,a\n", "line 3.*two episodes"),
-        (pd.DataFrame({"id": ["s1", "s1 "], "y": 1}), "row 1.*two episodes"),
         ("id,y\n1,a\n１,b\n", "line 3.*two episodes"),
-        ("id,y\n1,a\nNA,b\n", "line 3.*NA is read as the name of one episode"),
+        ("id,y\n1,a\nNA,b\n", "line 3.*'NA' stands among numbered episodes"),
+        (pd.DataFrame({"id": 1, "y": [1, "n/a"]}), "row 1.*'n/a' stands among numbers"),
+        (pd.DataFrame({"id": [1, 1, "Total"], "y": 1}), "row 2.*a row of totals"),
         ("id,y\n1,2\n1,.\n", "line 3.*'.' stands among numbers; name it in missing="),
-        ("id,y\n1,2\n1,3\nTotal,5\n", "line 4.*if it holds totals"),
-        ("id,y\n1,a\nid,outcome\n2,b\n", "line 3.*second header"),
-        ("id,y\n" + "1,a\n1,b\n2,a\n2,b\n" * 2, "line 6.*episode 1 comes back"),
-        ("id,y\n1,a\n1,b\nid,y\n1,a\n", "line 5.*episode 1 comes back"),
+        ("id,y\n1,2\n1,3\nTotal,5\n", "line 4.*a row of totals"),
+        ("id,y\n1,a\nid,outcome\n2,b\n", "line 3.*'id' stands among numbered episodes"),
+        ("id,y\n" + "1,a\n1,b\n2,a\n2,b\n" * 2, "line 6.*episode '1' comes back"),
+        ("id,y\n1,a\n1,b\nid,y\n1,a\n", "line 5.*episode '1' comes back"),
         ("id,y\n" + "0,a\n0,b\n1,a\n" * 3, "seems to mark where episodes end"),
         (pd.DataFrame({"id": [False, False, True], "y": 1}), "seems to mark where episodes end"),
     ],
 )
-def test_what_may_be_misread_is_told(table, message):
-    with pytest.warns(UserWarning, match=message):
+def test_what_would_be_misread_is_refused(table, message):
+    with pytest.raises(ValueError, match=message):
         read(table, **PLAIN)
+
+
+def test_ids_that_differ_in_spaces_are_one_and_generated_ones_keep_their_case():
+    ids = ["ward 1", "ward\xa01", "ward 1 ", "aB3x", "Ab3X"]
+    assert read(pd.DataFrame({"id": ids, "y": 1}), **PLAIN).ids == ["ward 1", "aB3x", "Ab3X"]
+
+
+@pytest.mark.parametrize(
+    "cells, decimal, labels",
+    [
+        ("1.250 25", ",", (25, 1250)),
+        ("1.250 25", ".", (1.25, 25)),
+        ("1,250 25", ",", (1.25, 25)),
+        ("1,250 25", ".", (25, 1250)),
+        ("1.250,5 1.250 0,5", None, (0.5, 1250, 1250.5)),
+        ("1.250 0.125", None, (0.125, 1.25)),
+    ],
+)
+def test_the_decimal_mark_is_given_or_shown(cells, decimal, labels):
+    text = "id;y\n" + "".join(f"1;{cell}\n" for cell in cells.split())
+    assert read(text, **PLAIN, decimal=decimal).spaces.observations == labels
 
 
 def test_a_key_of_several_columns_or_of_none():

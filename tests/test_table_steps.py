@@ -37,6 +37,13 @@ STEPS = {
     "periods": pd.period_range("2023Q3", periods=4, freq="Q"),
     "quarters": ["2023Q3", "2023Q4", "2024Q1", "2024Q2"],
     "months": ["2023-11", "2023-12", "2024-01", "2024-02"],
+    "months by name": ["Apr 2024", "May 2024", "Jun 2024", "Jul 2024"],
+    "months in full": ["May 2024", "June 2024", "July 2024", "August 2024"],
+    "months first": ["11/2024", "12/2024", "01/2025", "02/2025"],
+    "Stata's months": ["2024m10", "2024m11", "2024m12", "2025m1"],
+    "ISO weeks": ["2020-W52", "2020-W53", "2021-W01", "2021-W02"],
+    "packed hours": [2024013122, 2024013123, 2024020100, 2024020101],
+    "parts of years": [2023.25, 2023.5, 2023.75, 2024.0],
     "day first": list(DAYS.strftime("%d/%m/%Y")),
     "month first": list(DAYS.strftime("%m/%d/%Y")),
     "month names": list(DAYS.strftime("%d %b %Y")),
@@ -63,6 +70,41 @@ def test_steps_order_the_rows_show_gaps_and_come_back(name, tmp_path):
         assert seen(read(text, **LONG, gaps="unobserved")) == [[0, 1, None, 0]]
 
 
+@pytest.mark.parametrize(
+    "steps, form",
+    [
+        ("2024.11 2024.12 2025.02", "%Y.%m"),
+        ("2024.8 2024.9 2024.11", "%Y.%m"),
+        ("2024.9 2024.10 2024.12", "%Y.%m"),
+        ("2023.3 2023.4 2024.2", "%Y.%q"),
+        ("20233 20234 20242", "%Y%q"),
+        ("202451 202452 202502", "%Y%V"),
+        ("2024365 2024366 2025002", "%Y%j"),
+        ("2411 2412 2502", "%y%m"),
+        ("1030 1045 1115", "%H%M"),
+        ("Nov-24 Dec-24 Feb-25", "%b-%y"),
+        ("01/11/2024 01/12/2024 01/02/2025", "%d/%m/%Y"),
+    ],
+)
+def test_steps_that_need_their_format_are_refused_without_it(steps, form):
+    text = "id,t,y\n" + "".join(f"1,{step},x\n" for step in steps.split())
+    with pytest.raises(ValueError, match="step_format="):
+        read(text, **LONG, gaps="unobserved")
+    assert seen(read(text, **LONG, gaps="unobserved", step_format=form)) == [["x", "x", None, "x"]]
+
+
+def test_years_and_months_that_were_floats():
+    log = pd.DataFrame({"id": 1, "t": [2024.09, 2024.1, 2024.12], "y": [0, 1, 0]})
+    data = read(log, **LONG, gaps="within", step_format="%Y.%m")
+    assert om.decode(MODEL, data)["step"].tolist() == [2024.09, 2024.1, 2024.11, 2024.12]
+    with pytest.raises(ValueError, match="2025.1 may be period 1 or 10"):
+        read(log.assign(t=[2024.11, 2024.12, 2025.1]), **LONG, step_format="%Y.%m")
+    plain = read(
+        log.assign(t=[202411, 202412, 202501]), **LONG, gaps="within", step_format="number"
+    )
+    assert plain.steps.tolist() == [90]
+
+
 def test_episodes_that_share_no_waves_start_at_their_own_first_rows():
     text = "id,t,y\n1,2024-01-01,a\n1,2024-01-08,b\n2,2024-01-03,a\n2,2024-01-17,b\n"
     assert seen(read(text, **LONG, gaps="within")) == [["a", "b"], ["a", None, "b"]]
@@ -75,6 +117,11 @@ def test_episodes_that_share_no_waves_start_at_their_own_first_rows():
     [
         ("01/02/2024 01/03/2024 01/04/2024", {}, "line 2.*ambiguous.*day or the month"),
         ("2024-01-01 2024-01-02 2024-02-30", {}, "line 4.*'2024-02-30' is not a number, a date"),
+        ("23:00 23:30 00:00", {}, "line 2.*from step 00:00 to step 23:00.*give whole dates"),
+        ("Nov Dec Jan", {"step_format": "%b"}, "line 2.*give whole dates"),
+        ("Nov-24 Dec", {"step_format": "%b-%y"}, "line 3.*'Dec' is not a step_format="),
+        ("1 2", {"step_format": "%Q"}, "step_format='%Q' is not a format"),
+        ("2024-01-31 2024-02-29 2024-03-28", {}, "line 3.*no two rows are so close"),
         ("w1 w2 w3", {}, "line 2.*leave out step="),
         ("0.5 1.5 2.8", {}, "line 4.*goes from step 1.5 to step 2.8"),
         ("1 2 4", {"action": "a"}, "line 4.*actions of the missed steps are not known"),

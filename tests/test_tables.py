@@ -1,7 +1,9 @@
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
-from logs import contents, read
+from logs import contents, read, seen
 from oracles import random_model
 
 import omle_jax as om
@@ -45,6 +47,13 @@ SAVED = {
     "joined, in another order": "\n".join(
         [*LINES[:4], "outcome,note,choice,trial,who", "1,x,right,1,b", "0.5,,right,2,b"]
     ),
+    "a long note": CLEAN.replace("outcome", "outcome,note").replace("\n", ",\n")[:-1]
+    + '"a ""quote"",\r\n'
+    + "x" * 140_000
+    + '"',
+    "an inch mark": CLEAN.replace("outcome", "outcome,note")
+    .replace("\n", ',5" disk\n')
+    .replace('note,5" disk', "note"),
     "R's write.csv": "\n".join(f'"{n or ""}",{line}' for n, line in enumerate(LINES)),
     "R's write.table with commas": "\n".join(
         f'"{n}",' * (n > 0) + line for n, line in enumerate(LINES)
@@ -72,6 +81,38 @@ def test_parquet_and_dataframes_read_as_the_text_does(tmp_path):
         assert repr(data.spaces.observations) == "(-2, 0.5, 1)"
 
 
+@pytest.mark.parametrize("name", ["log.csv.gz", "log.TSV.bz2", "log.csv.xz", "log.zip"])
+def test_a_compressed_file_reads_as_the_plain_one(name, tmp_path):
+    pd.read_csv(io.StringIO(CLEAN)).to_csv(tmp_path / name, index=False)
+    assert contents(om.read_episodes(tmp_path / name, **NAMES)) == EXPECTED
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:40])
+    with pytest.raises(ValueError, match=f"{name} is not a whole"):
+        om.read_episodes(tmp_path / name, **NAMES)
+
+
+def test_a_workbook_reads_as_its_text_does(tmp_path):
+    path, frame = tmp_path / "log.xlsx", pd.read_csv(io.StringIO(CLEAN))
+    dated = frame.assign(trial=pd.Timestamp("2024-01-31") + pd.to_timedelta(frame.trial, "D"))
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"Notes": ["who chose what"]}).to_excel(book, sheet_name="About", index=False)
+        typed = frame.assign(outcome=["1", -2, None, 1.0, 0.5])
+        typed.to_excel(book, sheet_name="May", index=False, startrow=2, startcol=1)
+        dated.to_excel(book, sheet_name="June", index=False)
+        frame.assign(outcome=[1, "#DIV/0!", 1, 1, 1]).to_excel(book, sheet_name="July")
+        frame.rename(columns={"who": "rat"}).to_excel(book, sheet_name="Rats")
+    for sheet in ("May", 2):
+        assert contents(om.read_episodes(path, sheet=sheet, **NAMES)) == EXPECTED
+    assert om.read_episodes(path, sheet="June", **NAMES).index.dtype.startswith("datetime")
+    assert contents(om.read_episodes(path, **NAMES | {"episode": "rat"})) == EXPECTED
+    for sheet, message in [
+        (None, r"in \['May', 'June', 'July'\]; pass sheet="),
+        ("April", "no sheet 'April'; its sheets are"),
+        ("July", "sheet 'July', line 3, column 'outcome': '#VALUE!' stands among numbers"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            om.read_episodes(path, sheet=sheet, **NAMES)
+
+
 @pytest.mark.parametrize(
     "cells, labels",
     [
@@ -83,6 +124,9 @@ def test_parquet_and_dataframes_read_as_the_text_does(tmp_path):
         (["9007199254740993", "9007199254740992.0"], (2**53, 2**53 + 1)),
         (["caf\xe9", "cafe\u0301"], ("caf\xe9",)),
         (["a", "A"], ("A", "a")),
+        (["very good", "very\xa0good", "very  good"], ("very good",)),
+        (['"1,500"', "0.5", '"1,000,000.25"'], (0.5, 1500, 1000000.25)),
+        (['"1,2"', '"2,3"'], ("1,2", "2,3")),
     ],
 )
 def test_labels(cells, labels):
@@ -108,9 +152,11 @@ def test_episode_ids_are_neither_merged_nor_mangled(cells, ids):
 
 
 @pytest.mark.parametrize("cells", [("left", "Left"), ("25", "(25)"), ("25", '"1,500"')])
-def test_a_label_that_may_be_a_slip_is_kept_and_named(cells):
-    with pytest.warns(UserWarning, match="line 3, column 'o'"):
-        data = read("e,o\n1,{}\n1,{}\n".format(*cells), episode="e", observation="o")
+def test_a_label_that_may_be_a_slip_is_refused_unless_it_is_meant(cells):
+    text = "e,o\n1,{}\n1,{}\n".format(*cells)
+    with pytest.raises(ValueError, match="line 3, column 'o'.*distribution=.*categorical"):
+        read(text, episode="e", observation="o")
+    data = read(text, episode="e", observation="o", distribution="categorical")
     assert len(data.spaces.observations) == 2
 
 
@@ -140,10 +186,21 @@ def test_rewards_without_actions_are_all_kept():
     assert after.spaces.rewards == (0.3,)
 
 
+@pytest.mark.parametrize("first", [False, True])
+def test_an_ending_in_the_first_row_counts_against_all_first_rows(first):
+    names = {"episode": "e", "observation": "o", "terminated": "left", "observation_first": first}
+    data = read("e,o,left\n1,x,1\n2,y,0\n2,x,1\n3,y,0\n", **names)
+    assert data.steps.tolist() == [1, 2, 1] and data.endings.tolist() == [1, 1, 0]
+    assert seen(data)[1] == (["y", "x", None] if first else [None, "y", "x"])
+    if not first:
+        assert seen(read("e,o,left\n2,y,0\n2,x,1\n", **names, like=data)) == [[None, "y", "x"]]
+
+
 def test_several_columns_are_one_symbol():
     text = "e,x,y\n1,2,b\n1,10,a\n1,,\n1,2,\n1,2.0,b\n"
-    with pytest.warns(UserWarning, match="line 5.*a blank in only some.*channels=True"):
-        data = read(text, episode="e", observation=["x", "y"])
+    with pytest.raises(ValueError, match="line 5, column 'y': it is blank.*channels=True"):
+        read(text, episode="e", observation=["x", "y"])
+    data = read(text, episode="e", observation=["x", "y"], channels=False)
     assert data.spaces.observations == ((2, None), (2, "b"), (10, "a"))
     assert data.observations.tolist() == [[1, 2, -1, 0, 1]]
     held = read("e,x,y\n5,10.0,a\n", episode="e", observation=["x", "y"], like=data)
@@ -187,6 +244,7 @@ def test_held_out_data_takes_the_labels_of_a_model_a_policy_or_episodes():
         ("0.5", "0,5", "line 6: it has 5 cells, but the header has 4"),
         ("right,0.5", "ri", "line 6: it has 3 cells"),
         ("a,2,right", 'a,2,"right', "line 3: unexpected end of data"),
+        ("left,1\na,2,right", '"left,1\na,2,"right', "line 2: .* check its quotes"),
         ("left,1\na,2,right", '"le\nft",1\na,2,', "line 4, column 'choice'"),
         ("who,", "who,who,", "2 columns that could be 'who'"),
         (CLEAN, "", "is empty"),
@@ -216,7 +274,7 @@ def test_other_bad_input(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [300, 3000])
-@pytest.mark.parametrize("role", ["observation", "action", "reward"])
+@pytest.mark.parametrize("role", ["action", "reward"])
 def test_a_continuous_reading_is_refused(role, rows):
     frame = pd.DataFrame({"e": 0, "o": 1, "volts": np.random.default_rng(0).random(rows)})
     with pytest.raises(ValueError, match=f"column 'volts' has {rows:,} distinct values"):

@@ -259,7 +259,7 @@ class Episodes(Summarised, eqx.Module):
         """One row per step, in the user's labels. A row's observation follows its action."""
         from omle_jax.data.frames import episodes_frame
 
-        return episodes_frame(self.flat(), np.asarray(self.endings), self.spaces, self.ids)
+        return episodes_frame(self)
 
     def __len__(self) -> int:
         return len(self.steps)

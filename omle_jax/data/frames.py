@@ -4,59 +4,72 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from omle_jax.data.flat import TERMINATED, UNSEEN, Flat, positions_within
-from omle_jax.model.spaces import Labels, Spaces
+from omle_jax.data.columns import TERMINATED, UNSEEN, offsets, positions_within
+from omle_jax.model.spaces import Labels
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from omle_jax.data.episodes import Episodes
+
 _RESERVED = ("episode", "step", "action", "reward", "terminated", "id")
 
 
-def episodes_frame(
-    flat: Flat, endings: np.ndarray, spaces: Spaces, ids: list[Any]
-) -> "pd.DataFrame":
+def episodes_frame(data: "Episodes") -> "pd.DataFrame":
     """One row per step, in the layout that `read_episodes` reads by default.
 
-    The columns are `episode`, `step`, `action`, `observation`, `reward` and `terminated`, less
-    those that the episodes have nothing for. Step t holds the t-th action and what followed it.
-    Step 0, which has no action, is there if any episode needs it. Where ids repeat, `episode` is
-    the position and a further column, `id`, has them. Channels stand in for `observation`, each
-    under its name.
+    The columns are `episode`, `step`, `action`, `observation`, `reward`, `terminated` and a
+    simulation's hidden `state`, less those that the episodes have nothing for. Step t holds the
+    t-th action and what followed it. Step 0, which has no action, is there if any episode needs
+    it. Where ids repeat, `episode` is the position and a further column, `id`, has them. Channels
+    stand in for `observation`, each under its name, and covariates follow under theirs.
     """
     import pandas as pd
 
-    steps, has_actions = np.asarray(flat.steps), spaces.actions != range(1)
-    opens = has_opening_rows(flat, spaces)
-    owner, step = np.arange(len(steps)).repeat(steps + opens), positions_within(steps + opens)
-    step += not opens
-    seen = flat.rows() if opens else np.asarray(flat.observations)
+    spaces, ids, steps = data.spaces, data.ids, np.asarray(data.steps)
+    owner, step = np.arange(len(steps)).repeat(steps + 1), positions_within(steps + 1)
+    kept = (step > 0) | has_opening_rows(data)
 
-    def by_row(values: Any, blank: float) -> np.ndarray:
-        return np.insert(np.asarray(values), flat.starts, blank) if opens else np.asarray(values)
+    def by_row(values: Any, extra: int, _: Any) -> np.ndarray:
+        return (values if extra else np.insert(values, offsets(steps), -1, axis=0))[kept]
 
-    repeated = len(set(ids)) < len(ids)
+    rows: Any = data.rows().each(by_row)
+    owner, step, repeated = owner[kept], step[kept], len(set(ids)) < len(ids)
     columns: dict[Any, Any] = {"episode": owner if repeated else labelled(owner, ids), "step": step}
-    if has_actions:
-        columns["action"] = labelled(by_row(flat.actions, -1), spaces.actions)
+    if spaces.actions != range(1):
+        columns["action"] = labelled(rows.actions, spaces.actions)
     if spaces.channels is None:
-        columns["observation"] = labelled(seen, spaces.observations)
+        columns["observation"] = labelled(rows.observations, spaces.observations)
     for place, (name, labels) in enumerate(spaces.channels or ()):
-        title = f"observation {name}" if name in _RESERVED else name
-        columns[title] = labelled(seen[:, place], labels)
-    if flat.rewards is not None:
-        columns["reward"] = by_row(flat.rewards, np.nan)
-    if (endings != UNSEEN).any():
-        ending = np.where(step == steps[owner], endings[owner], 0)
+        columns[f"observation {name}" if name in _RESERVED else name] = (
+            rows.measurements[:, list(spaces.measured).index(name)]
+            if name in spaces.measured
+            else labelled(rows.observations[:, place], labels)
+        )
+    for place, own in enumerate(spaces.covariates or ()):
+        values = rows.covariates[:, place]
+        title = f"covariate {own.name}" if own.name in (*_RESERVED, *columns) else own.name
+        columns[title] = labelled(values.astype(int), own.levels) if own.levels else values
+    if rows.rewards is not None:
+        columns["reward"] = np.where(step > 0, rows.rewards, np.nan)
+    if (data.endings != UNSEEN).any():
+        ending = np.where(step == steps[owner], np.asarray(data.endings)[owner], 0)
         columns["terminated"] = pd.arrays.BooleanArray(ending == TERMINATED, ending == UNSEEN)
+    if rows.states is not None:
+        columns["hidden state" if "state" in columns else "state"] = rows.states
     if repeated:
         columns["id"] = labelled(owner, ids)
     return pd.DataFrame(columns)
 
 
-def has_opening_rows(flat: Flat, spaces: Spaces) -> bool:
+def has_opening_rows(data: "Episodes") -> bool:
     """Whether a table of these episodes needs rows for step 0, which comes before any action."""
-    return bool(spaces.actions == range(1) or (flat.first >= 0).any() or (flat.steps == 0).any())
+    if data.spaces.actions == range(1) or (data.steps == 0).any():
+        return True
+    rows, opening = data.rows(), offsets(np.asarray(data.steps) + 1)
+    values = np.zeros(len(rows.observations)) if rows.covariates is None else rows.covariates
+    changes = values[opening] != values[opening + 1]
+    return bool(changes.any() or (rows.observations[opening] >= 0).any())
 
 
 def labelled(indices: np.ndarray, labels: Labels) -> Any:

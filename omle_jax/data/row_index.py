@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from omle_jax.data.flat import offsets, spans
+from omle_jax.data.columns import offsets, spans
 from omle_jax.model.spaces import as_label
 
 

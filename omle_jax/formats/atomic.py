@@ -5,6 +5,7 @@ import errno
 import functools
 import json
 import os
+import re
 import secrets
 import stat
 import time
@@ -25,6 +26,24 @@ def patiently(operation: Callable[..., Any], *arguments: Any) -> Any:
                 raise
         time.sleep(pause)
     return operation(*arguments)
+
+
+def check_replaceable(path: Path, overwrite: bool | None, same_kind: Callable[[], Any]) -> None:
+    """Refuse any file if `overwrite` is False, and one of another kind unless it is True."""
+    if overwrite or not path.is_file():
+        return
+    if overwrite is not None:
+        raise ValueError(f"{path} exists; pass overwrite=True to replace it")
+    if path.stat().st_size and not same_kind():
+        raise ValueError(
+            f"{path} holds a saved run or another kind of file; pass overwrite=True to replace it"
+        )
+
+
+def opens_with(path: Path, pattern: bytes) -> bool:
+    """Whether a regular expression matches at the start of a file."""
+    with path.open("rb") as file:
+        return bool(re.match(pattern, file.read(2**22)))
 
 
 @contextlib.contextmanager

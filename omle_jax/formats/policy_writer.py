@@ -1,9 +1,10 @@
 """A plan for other tools: pomdp-solve's `.alpha` and `.pg`, SARSOP's `.policy`, and JSON."""
 
+import functools
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ import jax
 import numpy as np
 
 from omle_jax.base.checks import check_concrete
-from omle_jax.formats.atomic import replacing
+from omle_jax.formats.atomic import check_replaceable, opens_with, replacing
 from omle_jax.model.policy import Horizon, Policy, check_policy
 
 
-def write_policy(planned: Any, path: str | os.PathLike[str]) -> None:
+def write_policy(
+    planned: Any, path: str | os.PathLike[str], *, overwrite: bool | None = None
+) -> None:
     """Write a plan in the format that the file's extension names, whole or not at all.
 
     `.json` is the controller in the user's labels, for any horizon. `.alpha` is pomdp-solve's
@@ -23,8 +26,9 @@ def write_policy(planned: Any, path: str | os.PathLike[str]) -> None:
     of `.alpha`, and `.policy` is SARSOP's α-vectors; these two need a plan with no horizon.
 
     Args:
-        planned: What `plan` returned. For `.json`, any deterministic `Policy` will do.
-        path: The file, which is replaced if it exists. Missing folders are made.
+        planned: What `plan` returned. For `.json`, any `Policy` will do.
+        path: The file. Missing folders are made.
+        overwrite: True replaces any file, and False none. Left out, only one of this format.
     """
     policy = getattr(planned, "policy", planned)
     check_policy(policy, 1)
@@ -37,8 +41,10 @@ def write_policy(planned: Any, path: str | os.PathLike[str]) -> None:
             f"a {suffix} file needs α-vectors, which only a plan has; pass what plan returned, "
             "or write .json"
         )
+    lines, opening = WRITERS[suffix]
+    check_replaceable(path, overwrite, lambda: opens_with(path, opening))
     with replacing(path) as file:
-        for line in WRITERS[suffix](jax.device_get(policy) if suffix == ".json" else planned):
+        for line in lines(jax.device_get(policy) if suffix == ".json" else planned):
             file.write(f"{line}\n".encode())
 
 
@@ -91,40 +97,57 @@ def _json(policy: Policy) -> Iterator[str]:
     """One node a line. With a horizon, the nodes that all steps reach form one list."""
     spaces, layers, count = policy.spaces, len(policy.action_probs), policy.nodes
     ends = policy.horizon < math.inf
-    start = policy.opening[policy.weights.argmax()].tolist()
-    places = list(dict.fromkeys([start[-1], *start]) if ends else range(count))
-    numbers, lines = {place: number for number, place in enumerate(places)}, []
-    for place in places:
-        step, node = divmod(place, count)
-        probs = policy.action_probs[step, node]
-        if np.count_nonzero(probs) > 1 or np.count_nonzero(policy.weights) > 1:
-            raise ValueError("this policy is stochastic, which .json cannot hold; use om.save")
-        action, ahead = int(probs.argmax()), None
+    places = [] if ends else list(range(count))
+    numbers = {place: place for place in places}
+
+    def numbered(reached: np.ndarray) -> Any:
+        for place in reached.ravel().tolist():
+            if place not in numbers:
+                numbers[place] = len(places)
+                places.append(place)
+        return np.reshape([numbers[place] for place in reached.flat], reached.shape).tolist()
+
+    def choices(chances: np.ndarray, fields: Callable[[int], dict[str, Any]]) -> list[Any]:
+        drawn = np.flatnonzero(chances).tolist()
+        return [{"probability": float(str(chances[at])), **fields(at)} for at in drawn]
+
+    def move(place: int, action: int) -> dict[str, Any]:
+        (step, node), ahead = divmod(place, count), None
         if step < layers - ends:
             by_action = policy.successor[step, node]
             reached = by_action[action % len(by_action)].astype(int) + (step + ends) * count
-            for other in reached.ravel().tolist():
-                if other not in numbers:
-                    numbers[other] = len(places)
-                    places.append(other)
-            numbered = np.reshape([numbers[other] for other in reached.flat], reached.shape)
-            ahead = (numbered if spaces.rewards else numbered[:, 0]).tolist()
-        lines.append(f"    {_text({'action': spaces.actions[action], 'next': ahead})}")
+            ahead = numbered(reached if spaces.rewards else reached[:, 0])
+        return {"action": spaces.actions[action], "next": ahead}
+
+    numbered(policy.opening[policy.weights.argmax(), -1:])
+    start = choices(policy.weights, lambda at: {"next": numbered(policy.opening[at])})
+    nodes = [
+        choices(policy.action_probs[divmod(place, count)], functools.partial(move, place))
+        for place in places  # It grows as nodes are reached.
+    ]
+    drawn = any(len(own) > 1 for own in (start, *nodes))
     header = {
         "format": "omle-policy",
-        "version": 1,
+        "version": 1 + drawn,
         "horizon": policy.horizon if ends else None,
         "observations": [*spaces.observations, None],
         "rewards": spaces.rewards,
-        "start": [numbers[place] for place in start],
+        "start": start if drawn else start[0]["next"],
     }
     yield "{"
     yield from (f'  "{name}": {_text(value)},' for name, value in header.items())
-    yield '  "nodes": [\n' + ",\n".join(lines) + "\n  ]\n}"
+    sure = (own if drawn else {key: own[0][key] for key in ("action", "next")} for own in nodes)
+    yield '  "nodes": [\n' + ",\n".join(f"    {_text(node)}" for node in sure) + "\n  ]\n}"
 
 
 def _text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
 
 
-WRITERS = {".alpha": _alpha, ".pg": _policy_graph, ".policy": _sarsop, ".json": _json}
+# Each format's lines, and how a file in it opens.
+WRITERS = {
+    ".alpha": (_alpha, rb"\s*[0-9]+ *\r?\n[-+.0-9eE ]+\r?\n\r?\n"),
+    ".pg": (_policy_graph, rb"0 [0-9]+  [-0-9X ]+\r?\n"),
+    ".policy": (_sarsop, rb"(<\?xml[^>]*>)?\s*<Policy\b"),
+    ".json": (_json, rb'\s*\{\s*"format": *"omle-policy"'),
+}

@@ -13,11 +13,10 @@ import numpy as np
 
 from omle_jax.base.arrays import at_step, replaced
 from omle_jax.base.checks import check_memory
-from omle_jax.formats.pomdp_syntax import MAX_CELLS, MAX_COUNT
-from omle_jax.formats.pomdp_tables import squeezed
+from omle_jax.formats.pomdp_syntax import MAX_CELLS, MAX_COUNT, squeezed
+from omle_jax.model.core import has_reward, opening_emission, stacked, step_emission, step_reward
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Labels
-from omle_jax.model.symbols import has_reward, opening_emission, stacked, step_emission, step_reward
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,14 +9,19 @@ import numpy as np
 
 from omle_jax.base.arrays import float_type
 from omle_jax.base.checks import ROW_SUM_TOLERANCE, check_discount, check_horizon, check_memory
-from omle_jax.formats.pomdp_header import Axis, Header, only, read_header, read_start
 from omle_jax.formats.pomdp_syntax import (
     MAX_CELLS,
+    Axis,
+    Header,
     Statement,
     error_at,
+    normalised,
+    only,
+    read_header,
+    read_start,
+    squeezed,
     statements,
 )
-from omle_jax.formats.pomdp_tables import normalised, squeezed
 from omle_jax.model.pomdp import POMDP
 
 # However many rounded entries a row has, its sum may be no further than this from 1.

@@ -11,19 +11,27 @@ import numpy as np
 
 from omle_jax.base.arrays import float_type
 from omle_jax.base.checks import check_concrete
-from omle_jax.formats.atomic import replacing
+from omle_jax.formats.atomic import check_replaceable, opens_with, replacing
 from omle_jax.formats.pomdp_conversion import Tables, convert
-from omle_jax.formats.pomdp_syntax import MAX_BYTES, RESERVED
-from omle_jax.formats.pomdp_tables import normalised
-from omle_jax.model.joint import joint
+from omle_jax.formats.pomdp_syntax import MAX_BYTES, RESERVED, normalised
+from omle_jax.model.core import joint
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import Labels
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+# Comments and a statement of the preamble, with a start line or a table further on.
+_PREAMBLE = (
+    rb"(\xef\xbb\xbf)?(?:\s|#[^\r\n]*+)*+(discount|values|states|actions|observations)\s*:"
+    rb"(?s:.*?)\s(start\b|[TO]\s*:)"
+)
 
 
 def write_pomdp(
-    model: POMDP, path: str | os.PathLike[str], *, opening_step: bool = False
+    model: POMDP,
+    path: str | os.PathLike[str],
+    *,
+    opening_step: bool = False,
+    overwrite: bool | None = None,
 ) -> list[str]:
     """Write a model in the `.POMDP` format of pomdp-solve, whole or not at all.
 
@@ -33,19 +41,19 @@ def write_pomdp(
 
     Args:
         model: The POMDP to write.
-        path: The file, which is replaced if it exists.
+        path: The file.
         opening_step: The format shows nothing before the first action, so a model whose first
             observation is informative is refused. With this set, a model with a first observation
             gets one more action at the start to show it: plan the file for `horizon + 1`.
+        overwrite: True replaces any file, and False none. Left out, only a `.POMDP` file.
 
     Returns:
         A note on each conversion and replaced label. They also head the file, as comments.
     """
     check_model(model)
     check_concrete("write_pomdp", "call it on the result", model)
-    path = Path(path).resolve()
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is a folder or a device; give the path of a file")
+    path = Path(path).expanduser().resolve()
+    check_replaceable(path, overwrite, lambda: opens_with(path, _PREAMBLE))
     if not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: the folder {path.parent} does not exist")
     tables, symbols, notes = convert(joint(model), opening_step)

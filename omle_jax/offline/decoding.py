@@ -89,5 +89,5 @@ def logged_steps(data: Episodes) -> tuple[np.ndarray, Any]:
         kept = index.codes >= 0
         return kept, unpacked(index.values, index.dtype).take(index.codes[kept])
     steps = positions_within(np.asarray(data.steps) + 1)
-    kept = (steps > 0) | has_opening_rows(data.flat(), data.spaces)
+    kept = (steps > 0) | has_opening_rows(data)
     return kept, steps[kept]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from omle_jax.base.checks import check_memory
-from omle_jax.formats.atomic import replacing
+from omle_jax.formats.atomic import check_replaceable, replacing
 from omle_jax.storage.migrations import VERSION, Record, migrate
 from omle_jax.storage.records import Saved, from_record, to_record
 
@@ -30,8 +30,8 @@ def save(thing: Saved, path: str | os.PathLike[str], *, overwrite: bool | None =
     Args:
         thing: What to save.
         path: The file. Missing folders are made.
-        overwrite: True replaces any file, and False none. Left out, any file is replaced except
-            a saved run.
+        overwrite: True replaces any file, and False none. Left out, only a model replaces a
+            model, a policy a policy and episodes episodes.
     """
     path = Path(path).expanduser()
     record = to_record(thing)
@@ -41,11 +41,8 @@ def save(thing: Saved, path: str | os.PathLike[str], *, overwrite: bool | None =
         raise ValueError(
             f"this {record['kind']} is not valid, so it was not saved: {error}"
         ) from None
-    if not overwrite and path.is_file():
-        if _holds_run(path):
-            raise ValueError(f"{path} holds a saved run; pass overwrite=True to replace it")
-        if overwrite is not None:
-            raise ValueError(f"{path} exists; pass overwrite=True to replace it")
+    # A run cannot be made again, so not even another run takes its place unasked.
+    check_replaceable(path, overwrite, lambda: _saved_kind(path) == record["kind"] != "run")
     _write(record, path, {}, {})
 
 
@@ -191,7 +188,7 @@ def _read(archive: zipfile.ZipFile, reference: dict[str, str]) -> np.ndarray:
     return np.lib.format.read_array(whole, allow_pickle=False)
 
 
-def _holds_run(path: Path) -> bool:
+def _saved_kind(path: Path) -> str | None:
     with contextlib.suppress(ValueError, KeyError, TypeError), _opened(path) as (_, manifest):
-        return manifest["content"]["kind"] == "run"
-    return False
+        return manifest["content"]["kind"] if manifest["version"] <= VERSION else None
+    return None

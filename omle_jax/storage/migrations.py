@@ -7,6 +7,8 @@ function here and files to `tests/saved/`.
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from omle_jax.storage import old_checkpoints
 
 Record = dict[str, Any]
@@ -28,6 +30,19 @@ def _from_version_1(content: Record, extras: Record) -> None:
 
 
 def _from_version_2(content: Record, extras: Record) -> None:
+    added: dict[str, Record] = {
+        "model": {"effects": None},
+        "episodes": dict.fromkeys(("masks", "measurements", "covariates", "states")),
+    }
+    for record in _records(content):
+        record.update(added.get(record["kind"], {}), covariates_used=[])
+        if record["kind"] == "episodes":
+            # Episodes that lay end to end held their first observations apart.
+            first, steps = record.pop("first"), record["steps"]
+            record["end_to_end"] = first is not None
+            if first is not None:
+                seen = np.insert(record["observations"], steps.cumsum() - steps, first, axis=0)
+                record["observations"] = seen
     if "settings" in extras:
         old_checkpoints.from_version_2(content, extras)
 

@@ -13,15 +13,18 @@ import numpy as np
 
 from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.checks import check_distributions, normalised
+from omle_jax.data.columns import Columns
 from omle_jax.data.episodes import Episodes
-from omle_jax.data.flat import Flat
 from omle_jax.data.row_index import RowIndex
 from omle_jax.learners.run import History, Run
-from omle_jax.model.family import TABLES
+from omle_jax.model.covariates import DRIVEN, Effects, term_names
+from omle_jax.model.emissions import KINDS, Emission
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import (
+    Covariate,
     Labels,
+    Measured,
     Spaces,
     as_label,
     as_labels,
@@ -34,6 +37,7 @@ Saved = POMDP | Policy | Episodes | Run
 
 _TABLES = ("initial", "transition", "emission", "first_emission", "reward", "hidden_reward", "cost")
 _ROUNDINGS = 16  # by which a computed row may miss 1; a row further off was typed
+_COLUMNS = ("observations", "actions", "rewards", "masks", "measurements", "covariates", "states")
 _POLICY = ("weights", "opening", "action_probs", "successor")
 
 
@@ -49,20 +53,18 @@ def to_record(thing: Any) -> Record:
             "horizon": thing.horizon,
             "discount": float(thing.discount),
             "terminal": list(thing.terminal),
+            "effects": thing.effects and _effects_record(thing.effects),
             **_table_fields(thing),
         }
     if isinstance(thing, Policy):
         arrays = {name: _array_field(getattr(thing, name)) for name in _POLICY}
         return {"kind": "policy", **_spaces_fields(thing.spaces), **arrays}
     if isinstance(thing, Episodes):
-        stored = thing.flat() if thing.ragged else thing
         return {
             "kind": "episodes",
             **_spaces_fields(thing.spaces),
-            "first": _array_field(thing.flat().first if thing.ragged else None),
-            "observations": _array_field(stored.observations),
-            "actions": _array_field(stored.actions),
-            "rewards": _array_field(stored.rewards),
+            "end_to_end": thing.ragged,
+            **{name: _array_field(getattr(thing.stored, name)) for name in _COLUMNS},
             "steps": _array_field(thing.steps),
             "endings": _array_field(thing.endings),
             "ids": _array_field(thing.encoded_ids),
@@ -103,8 +105,35 @@ def _table_fields(model: POMDP) -> Record:
         table = getattr(model, name)
         parts = table.values() if isinstance(table, Mapping) else ()
         fields[name] = None if parts else _array_field(table)
-        fields.update({f"{name}_{place}": _array_field(part) for place, part in enumerate(parts)})
+        fields.update({f"{name}_{place}": _part_field(part) for place, part in enumerate(parts)})
     return fields
+
+
+def _part_field(part: Any) -> Any:
+    if not isinstance(part, Emission):
+        return _array_field(part)
+    return {"kind": part.distribution, **jax.tree.map(_array_field, part.parameters)}
+
+
+def _read_part(field: Any) -> Any:
+    if not isinstance(field, dict):
+        return field
+    kind = KINDS[field["kind"]]
+    return kind(**{name: field[name] for name in kind.arguments})
+
+
+def _effects_record(effects: Effects) -> Record:
+    slopes = {table: _array_field(effects.slopes.get(table)) for table in DRIVEN}
+    return {"kind": "effects", "origin": _array_field(effects.origin), **slopes}
+
+
+def _read_effects(record: Record, model: POMDP, covariates: tuple[Covariate, ...]) -> Effects:
+    def finite(name: str, *shape: int) -> jax.Array:
+        return jax.device_put(_checked(record, name, "f", shape, np.finfo(float).min))
+
+    terms = {table: len(term_names(covariates, table)) for table in DRIVEN}
+    slopes = {t: finite(t, *getattr(model, t).shape, terms[t]) for t in DRIVEN if terms[t]}
+    return Effects(finite("origin", len(covariates)), slopes)
 
 
 def _model(record: Record) -> POMDP:
@@ -115,7 +144,8 @@ def _model(record: Record) -> POMDP:
         tables[name] = record[name]
         if f"{name}_0" in record:
             tables[name] = OrderedDict(
-                (channel, record[f"{name}_{place}"]) for place, (channel, _) in enumerate(parts)
+                (channel, _read_part(record[f"{name}_{place}"]))
+                for place, (channel, _) in enumerate(parts)
             )
     model = POMDP(
         **tables,
@@ -131,16 +161,22 @@ def _model(record: Record) -> POMDP:
         ends=spaces.ends,
     )
 
+    def is_measured(node: Any) -> bool:
+        return isinstance(node, Emission)
+
     # The constructor would widen float32 tables and move the last bit of a computed row.
     def as_saved(name: str) -> Any:
-        def kept(saved: np.ndarray, built: jax.Array) -> jax.Array:
+        def kept(saved: Any, built: Any) -> Any:
+            if isinstance(saved, Emission):
+                return built
             if saved.dtype not in (np.float32, float_type()) or saved.shape != built.shape:
                 return built
-            return jax.device_put(normalised(saved, _ROUNDINGS) if name in TABLES else saved)
+            return jax.device_put(normalised(saved, _ROUNDINGS) if name in _TABLES[:4] else saved)
 
-        return jax.tree.map(kept, tables[name], getattr(model, name))
+        return jax.tree.map(kept, tables[name], getattr(model, name), is_leaf=is_measured)
 
-    return replaced(model, spaces=spaces, **{name: as_saved(name) for name in _TABLES})
+    effects = spaces.covariates and _read_effects(record["effects"], model, spaces.covariates)
+    return replaced(model, spaces=spaces, effects=effects, **{n: as_saved(n) for n in _TABLES})
 
 
 def _policy(record: Record) -> Policy:
@@ -160,37 +196,43 @@ def _policy(record: Record) -> Policy:
 
 
 def _episodes(record: Record) -> Episodes:
-    spaces = _read_spaces(record)
+    spaces, ragged = _read_spaces(record), record["end_to_end"]
     steps = _checked(record, "steps", "iu", (None,), 0)
-    count, ragged = len(steps), record["first"] is not None
-    shape: tuple[Any, ...] = (int(steps.sum()),) if ragged else (count, None)
-    shape = _checked(record, "actions", "i", shape, -1, len(spaces.actions)).shape
+    count = len(steps)
+    acted = (int(steps.sum()),) if ragged else (count, record["actions"].shape[-1])
+    shown = (acted[0] + count,) if ragged else (count, acted[1] + 1)
     sizes = np.array([len(own) for _, own in spaces.channels or ()] or len(spaces.observations))
-    if ragged:
-        _checked(record, "first", "i", (count, *sizes.shape), -1, sizes)
-        _checked(record, "observations", "i", (*shape, *sizes.shape), -1, sizes)
-    else:
-        _checked(record, "observations", "i", (count, shape[1] + 1, *sizes.shape), -1, sizes)
-        _checked(record, "steps", "iu", (count,), 0, shape[1] + 1)
+    levels = [len(own.levels or ()) for own in spaces.covariates or ()]
+    expected: dict[str, Any] = {
+        "observations": ("i", (*shown, *sizes.shape), -1, sizes),
+        "actions": ("i", acted, -1, len(spaces.actions)),
+        "rewards": ("f", acted),
+        "masks": ("b", (*acted, len(spaces.actions))),
+        "measurements": ("f", (*shown, len(spaces.measured))),
+        "covariates": ("f", (*shown, len(levels))),
+        "states": ("i", shown, -1),
+    }
+    needed = {"measurements": spaces.measured, "covariates": levels}
+    for name in _COLUMNS:
+        if record[name] is not None or needed.get(name):
+            _checked(record, name, *expected[name])
+    _checked(record, "steps", "iu", (count,), 0, acted[-1] + 1)
     endings, ids = _checked(record, "endings", "i", (count,), -1, 2), record["ids"]
     if ids is not None:
         _checked(record, "ids", "u", (count, None))
-    paid = None if record["rewards"] is None else _checked(record, "rewards", "f", shape)
-    index = RowIndex.from_record(record, steps)
-    seen, taken = record["observations"], record["actions"]
+    columns, index = {name: record[name] for name in _COLUMNS}, RowIndex.from_record(record, steps)
     if ragged:
-        flat = Flat(record["first"], seen, taken, paid, steps)
-        data = Episodes.from_flat(flat, endings, spaces, ids, index)
+        data = Episodes.from_rows(Columns(**columns), steps, endings, spaces, ids, index)
     else:
-        data = replaced(Episodes(seen, taken, steps, endings, spaces, paid, ids), index=index)
-    flat = data.flat()
-    if (flat.actions < 0).any():
+        data = Episodes(**columns, steps=steps, endings=endings, spaces=spaces, encoded_ids=ids)
+    rows = data.rows()
+    if (rows.actions < 0).any():
         raise ValueError("actions has a gap within an episode")
-    if flat.rewards is not None and spaces.rewards and not spaces.open_rewards:
-        declared = nearest_reward(flat.rewards, spaces.rewards)[1]
-        if not (declared | np.isnan(flat.rewards)).all():
+    if rows.rewards is not None and spaces.rewards and not spaces.open_rewards:
+        declared = nearest_reward(rows.rewards, spaces.rewards)[1]
+        if not (declared | np.isnan(rows.rewards)).all():
             raise ValueError("rewards holds a value that is not among reward_values")
-    return data
+    return replaced(data, index=index)
 
 
 def _run(record: Record) -> Run:
@@ -242,6 +284,10 @@ def _spaces_fields(spaces: Spaces) -> Record:
         "channels": channels or None,
         "open_observations": bool(spaces.open_observations),
         "open_rewards": bool(spaces.open_rewards),
+        "covariates_used": [
+            [_saveable(own.name), own.levels and _labels_field(own.levels), list(own.tables)]
+            for own in spaces.covariates or ()
+        ],
     }
 
 
@@ -249,8 +295,12 @@ def _read_spaces(record: Record) -> Spaces:
     """The inverse of `_spaces_fields`."""
     seen, rewards = record["observation_labels"], record["reward_values"]
     channels = tuple(
-        (as_label(name), as_labels(f"channel {name!r}", own))
+        (as_label(name), Measured(own) if own in [*KINDS] else as_labels(f"channel {name!r}", own))
         for name, own in record["channels"] or ()
+    )
+    covariates = tuple(
+        Covariate(as_label(name), levels and as_labels(f"covariate {name!r}", levels), (*tables,))
+        for name, levels, tables in record["covariates_used"]
     )
     is_open = bool(record["open_observations"])
     return Spaces(
@@ -261,11 +311,14 @@ def _read_spaces(record: Record) -> Spaces:
         channels or None,
         is_open,
         bool(record["open_rewards"]),
+        covariates or None,
     )
 
 
-def _labels_field(labels: Labels) -> int | list[Any]:
-    """The number of plain indices, or else the labels."""
+def _labels_field(labels: Labels) -> int | str | list[Any]:
+    """The number of plain indices, a measurement's distribution, or else the labels."""
+    if isinstance(labels, Measured):
+        return labels.distribution
     return len(labels) if isinstance(labels, range) else list(map(_saveable, labels))
 
 

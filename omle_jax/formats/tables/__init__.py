@@ -1,9 +1,5 @@
 """Logs as tables. `reader.py` is the place to start.
 
-A table becomes columns (`sources`, `text`), the columns are put in order of episode and step
-(`layouts`, with `ids`, `steps` and `wide`), and their cells become labels (`labels`, `bins`).
+A file becomes `columns` (`sources`), whose rows are put in order of episode and step (`steps`),
+and whose `cells` then become labels and numbers.
 """
-
-from omle_jax.formats.tables.reader import read_episodes
-
-__all__ = ["read_episodes"]

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from omle_jax.formats.atomic import replacing
+from omle_jax.formats.tables.columns import spaced
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
@@ -17,10 +18,12 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
         for _, cells in frame.items()
     ]
     with replacing(path) as file:
-        header = list(map(_inert, frame.columns))
-        pd.concat(columns, axis=1).to_csv(file, header=header, index=False, encoding="utf-8")
+        # A cell is quoted if it holds a character of the line end, so that has both.
+        pd.concat(columns, axis=1).to_csv(
+            file, header=list(map(_inert, frame.columns)), index=False, lineterminator="\r\n"
+        )
 
 
 def _inert(cell: Any) -> Any:
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    is_formula = isinstance(cell, str) and spaced(cell, "NFKC").startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell
