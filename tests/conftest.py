@@ -7,9 +7,8 @@ from jaxtyping import install_import_hook
 
 # The kernels' shape annotations are checked whenever a test traces them.
 KERNELS = [
-    "inference.xla.operators",
-    "inference.xla.matrices",
-    "inference.xla.packing",
+    "inference.xla.chain",
+    "inference.xla.scaled",
     "planning.point_based",
 ]
 if sys.version_info < (3, 15):  # where the hook of jaxtyping 0.3 does not work

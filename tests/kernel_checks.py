@@ -6,9 +6,11 @@ import numpy as np
 from log_space import in_log_space, random_case
 
 import omle_jax as om
-from omle_jax.base.arrays import take
+from omle_jax.base.arrays import replaced, take
+from omle_jax.inference import passes
 from omle_jax.inference.batch import Batch, total_log_likelihood
 from omle_jax.inference.encoding import encode
+from omle_jax.inference.tables import tables_of
 from omle_jax.model.family import rows_of
 
 
@@ -43,6 +45,41 @@ def assert_shape(shape, models, tolerance):
         stack, data = random_case(seed, **shape, models=models)
         weights = np.random.default_rng(seed).choice([0, 1, 2.5], len(data))
         assert_population(stack, data, weights, tolerance)
+
+
+@jax.jit
+def _with_evidence(stack, evidence, coded, weights):
+    tables, pullback = jax.vjp(jax.vmap(tables_of), stack)
+    tables = replaced(tables, evidence=evidence)
+    totals, _, slopes = passes.run(tables, coded, weights[None], gradient=True)
+    scores = passes.run(tables, coded, weights[None], scores=True).scores
+    return totals, scores, pullback(replaced(slopes, evidence=None))[0], slopes.evidence
+
+
+def assert_evidence(models, data, evidence, tolerance=1e-4):
+    """`evidence` is `[M, S, N, L + 1]`. Whatever lies past an episode's end is made NaN."""
+    weights = np.resize([1, 2.5, 0], len(data))
+    inside = np.arange(evidence.shape[-1]) <= data.steps[:, None]
+    evidence = np.where(inside, evidence, np.nan).astype(models[0].initial.dtype)
+    results = _with_evidence(stacked(models), evidence, encode(data, models[0]), weights)
+    for m, model in enumerate(models):
+        total, scores, slopes, posterior = take(jax.device_get(results), m)
+        right = in_log_space(model, data, weights, evidence[m].astype(float))
+        np.testing.assert_allclose(scores, right.scores, tolerance / 10, tolerance)
+        np.testing.assert_allclose(total, np.where(weights > 0, scores, 0) @ weights, tolerance)
+        assert_counts(model, slopes, right.counts, tolerance)
+        expected = np.zeros(posterior.T.shape)
+        for n, smoothed in enumerate(right.smoothed):
+            expected[: len(smoothed), n] = weights[n] * np.reshape(smoothed, (-1, model.states))
+        np.testing.assert_allclose(posterior.T, expected, atol=tolerance)
+
+
+def random_evidence(seed, models, data):
+    """By the seed it is ordinary, rules states out, or is so sharp that rescaling loses states."""
+    rng = np.random.default_rng(seed)
+    logs = rng.normal(size=(len(models), models[0].states, len(data), data.width + 1))
+    logs *= [2, 2, 60][seed % 3]
+    return np.where(rng.random(logs.shape) < 0.1 * (seed % 3 == 1), -np.inf, logs)
 
 
 def repeated(data, copies):

@@ -42,7 +42,7 @@ def _emitted(model, data, tables, n, t):
             yield name, given, columns.ravel()
 
 
-def in_log_space(model, data, weights=None):
+def in_log_space(model, data, weights=None, evidence=None):
     """Scores, weighted expected counts by table, and each episode's beliefs."""
     tables = {name: np.asarray(table, float) for name, table in rows_of(model).items()}
     counts = {name: np.zeros_like(table) for name, table in tables.items()}
@@ -55,6 +55,8 @@ def in_log_space(model, data, weights=None):
         logs = [log(tables["initial"][None])] + [log(tables["transition"][at]) for at in moves]
         for t, used in enumerate(uses):
             logs[t] = logs[t] + sum(log(tables[name][at] @ columns) for name, at, columns in used)
+        if evidence is not None:
+            logs = [step + evidence[:, n, t] for t, step in enumerate(logs)]
         before, best = [np.zeros(1)], np.zeros(1)
         for step in logs:
             before.append(logsumexp(before[-1][:, None] + step))

@@ -8,8 +8,11 @@ from kernel_checks import (
     TURNING,
     assert_copies,
     assert_counts,
+    assert_evidence,
+    assert_population,
     assert_shape,
     left_to_right,
+    random_evidence,
     stacked,
     totals_and_gradient,
     weighted_gradient,
@@ -21,6 +24,7 @@ from omle_jax.base.arrays import replaced
 from omle_jax.inference import native
 from omle_jax.inference.batch import Batch
 from omle_jax.inference.encoding import Coded, encode
+from omle_jax.inference.xla import blocks
 
 needs_native = pytest.mark.skipif(not native.available(), reason="the native kernel is absent")
 
@@ -49,6 +53,24 @@ def test_each_form_of_step(kernel, states, actions, form, by_step, parts, models
     shape = {"states": states, "actions": actions, "form": form, "by_step": by_step, "parts": parts}
     with jax.enable_x64(wide):
         assert_shape(shape | {"episodes": 40}, models, 1e-9 if wide else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("states", "form", "parts", "models"), [(3, "move", "symbol", 2), (17, "state", "channels", 1)]
+)
+def test_evidence_is_one_more_channel(kernel, states, form, parts, models):
+    for seed in range(6):
+        stack, data = random_case(seed // 2, states, 2, form, False, parts, 12, models)
+        assert_evidence(stack, data, random_evidence(seed, stack, data), 2e-4)
+
+
+def test_an_outlier_that_only_an_unreachable_state_explains_is_scored(kernel):
+    moves = [[[0.7, 0.3, 0], [0.4, 0.6, 0], [0, 0, 1]]]
+    model = om.POMDP([0.2, 0.8, 0], moves, [[0.9, 0.1], [0.2, 0.8], [0.5, 0.5]])
+    data = om.Episodes.from_sequences([[0, 1, 1, 0]] * 3)
+    evidence = np.zeros((1, 3, 3, 4))
+    evidence[0, :2, 0, 1], evidence[0, :2, 1, 2:] = -1e9, [[-3e8], [-2e8]]
+    assert_evidence([model], data, evidence)
 
 
 def test_many_episodes_go_several_steps_at_a_time(kernel):
@@ -110,3 +132,34 @@ def test_forward_mode_agrees_with_reverse_mode(kernel):
     np.testing.assert_allclose(
         jax.jvp(scores, (model.transition,), (direction,))[1], expected, 1e-3
     )
+
+
+@pytest.fixture(scope="module")
+def accelerator():
+    """The program that an accelerator gets, run on the CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMLE_KERNEL", "xla")
+        patch.setattr(blocks, "CPU", blocks.ACCELERATOR)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+def test_long_episodes_advance_in_chunks(accelerator):
+    for seed in range(3):
+        stack, data = random_case(seed, 3, 2, **PLAIN, episodes=3, models=2, length=700)
+        assert_evidence(stack, data, random_evidence(seed, stack, data), 3e-4)
+    coded = encode(data, stack[0])
+    program = totals_and_gradient.lower(stacked(stack), Batch(coded, np.ones(3))).as_text()
+    assert "tensor<117x" in program, "701 steps are 6 chunks of 117"
+
+
+def test_chunks_keep_a_state_that_fell_far_behind(accelerator):
+    assert_population([left_to_right()], TURNING, np.array([1.0, 2.0]), 3e-4)
+
+
+def test_blocks_and_the_exact_pass_take_their_episodes_in_parts(accelerator, monkeypatch):
+    monkeypatch.setattr(blocks, "_MOST", 2**9)
+    for seed in range(3):
+        stack, data = random_case(seed, 3, 2, "move", False, "channels", 41)
+        assert_evidence(stack, data, random_evidence(seed, stack, data), 2e-4)

@@ -14,7 +14,6 @@ from oracles import FORMS, path_probabilities, random_model, random_tables
 import omle_jax as om
 from omle_jax.base.arrays import replaced, take
 from omle_jax.inference.batch import episode_batch
-from omle_jax.inference.xla.packing import pack
 
 
 def total(model, data):
@@ -229,19 +228,6 @@ def test_a_softmax_family_is_trained_by_its_logits():
     assert not slopes.template.emission.any()
 
 
-@pytest.mark.parametrize(("episodes", "actions"), [(1, 2), (33, 3), (600, 16), (70, 100)])
-def test_packing_gives_each_episode_its_own_slot_in_a_tile_of_its_action(episodes, actions):
-    taken = np.random.default_rng(0).integers(actions, size=(4, episodes), dtype=np.int32)
-    taken[0] = actions - 1
-    slot, episode, action = jax.device_get(jax.jit(pack, static_argnums=1)(taken, actions))
-    tile = episode.shape[1] // action.shape[1]
-    assert episode.shape[1] <= 2 * episodes
-    for step, chosen in enumerate(taken):
-        assert episode[step, slot[step]].tolist() == list(range(episodes))
-        assert (episode[step] < episodes).sum() == episodes
-        np.testing.assert_array_equal(action[step, slot[step] // tile], chosen)
-
-
 def test_a_ragged_log_is_padded_in_groups():
     (model,), long = random_case(0, 3, 2, **PLAIN, episodes=1, length=600)
     short = random_case(0, 3, 2, **PLAIN, episodes=9, length=4)[1]
@@ -259,6 +245,6 @@ def test_a_ragged_log_is_padded_in_groups():
         om.log_likelihood(model, wrong)
 
 
-def test_channels_by_move_take_the_exact_pass():
+def test_channels_by_move():
     shape = {"states": 2, "actions": 2, "form": "move", "by_step": False, "parts": "channels"}
     assert_shape(shape | {"episodes": 9}, 1, 1e-4)

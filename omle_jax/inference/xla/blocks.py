@@ -1,9 +1,9 @@
-"""The XLA kernel: a fast pass over blocks of episodes, and an exact one for those that fail."""
+"""The XLA kernel: blocks of episodes take the fast pass, and those that fail it the exact one."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,169 +11,250 @@ from jaxtyping import Array, Bool, Float
 
 from omle_jax.base.arrays import replaced, take
 from omle_jax.inference.encoding import Coded
-from omle_jax.inference.tables import Tables, by_code
-from omle_jax.inference.xla import exact, matrices, operators
-from omle_jax.inference.xla.guards import UNIT, everywhere, in_bounds, trusted
-
-_MOST_OPERATOR_STATES = 16
-_GROWING_BLOCK = 32
-_STEP_ENTRIES = 2**20  # in one step of a block on a CPU; fewer would leave its threads idle
-_MOST_KEPT = 2**25  # belief entries kept for the backward pass
-_QUICK_KEPT = 2**23  # past about this many, the system maps fresh memory at every call
-_EXACT_ENTRIES = 2**20
-
-# Episodes and their weights, `[blocks, B, ...]` and `[blocks, B, #M]`.
-Blocks = tuple[Coded, Array]
+from omle_jax.inference.tables import Tables
+from omle_jax.inference.xla import chain as chains, extended, scaled
+from omle_jax.inference.xla.chain import Chain, Factors, Slopes
+from omle_jax.inference.xla.extended import Wide, widened
+from omle_jax.inference.xla.guards import everywhere, in_bounds
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+class Device(NamedTuple):
+    """What suits a kind of device. Sizes count numbers, over all the models and mapped runs.
+
+    Attributes:
+        busy: The fewest beliefs in a step that keep it busy.
+        kept: The most beliefs in a block, unless fewer would leave it idle.
+        chunked: The most work in a step, at S³ an episode, for which chunks are quicker.
+    """
+
+    busy: int
+    kept: int
+    chunked: int
+    style: scaled.Style
+
+
+CPU = Device(2**15, 2**21, 0, scaled.Style(written=16, unroll=1, group=2**16))
+ACCELERATOR = Device(2**20, 2**27, 2**22, scaled.Style(written=0, unroll=8, group=2**27))
+
+_MOST = 2**27  # numbers in any array of a block
+_LEAST_CHUNK = 128  # steps
+_MOST_PRODUCTS = 2**17  # numbers in a table of merged steps, so that it stays in a core's cache
+_USES_PER_PRODUCT = 16  # at least, to repay building it
+
+
+class _Plan(NamedTuple):
+    """What is asked of each model, and how many `copies` of it run side by side."""
+
+    gradient: bool
+    growing: bool
+    device: Device
+    copies: int
+
+    @property
+    def style(self) -> scaled.Style:
+        return self.device.style._replace(group=self.device.style.group // self.copies)
+
+
+class _Part(NamedTuple):
+    """Some consecutive rows. The last part may overlap the one before, and `fresh` marks the rows
+    that are new."""
+
+    start: Array | int
+    fresh: Bool[Array, " size"]
+
+    def of(self, whole: Array, axis: int = 0) -> Array:
+        return jax.lax.dynamic_slice_in_dim(whole, self.start, len(self.fresh), axis)
+
+    def add(self, whole: Array, own: Array, axis: int = 0) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(
+            whole, self.of(whole, axis) + own, self.start, axis
+        )
+
+
+@functools.partial(jax.jit, static_argnames=("gradient", "growing", "device"))
 def run(
     tables: Tables,
     coded: Coded,
-    weights: Float[Array, "#M N"],
-    scores: bool,
+    weights: Float[Array, "sets #M N"],
+    needed: Bool[Array, "sets N"],
+    *,
     gradient: bool,
     growing: bool,
-    skip: bool,
-) -> tuple:
-    """`passes.run`. With `skip`, episodes of weight 0 are not scored, and the blocks after the last
-    of any weight are not visited; such a loop has no derivative in reverse mode."""
-    tables, to_columns = jax.vjp(by_code, tables)
-    if tables.by_move and len(tables.channels) > 1:  # which neither form of step takes
-        each = jnp.zeros((len(coded.steps), len(tables.initial)), weights.dtype)
-        slopes = jax.tree.map(jnp.zeros_like, tables) if gradient else None
-        failed = jnp.ones(len(each), bool)
-    else:
-        blocks = _split((coded, weights.T), _block_size(tables, coded, growing))
-        each, slopes, failed = _fast(tables, blocks, gradient, skip)
-        each, failed = (_joined(leaf, len(coded.steps)) for leaf in (each, failed))
-    each, slopes = jax.lax.cond(
-        everywhere(~failed),
-        lambda: (each, slopes),
-        lambda: _exact(tables, coded, weights, failed, each, slopes),
+    device: Device,
+) -> tuple[Float[Array, "sets M"], Float[Array, "sets M N"], Tables | None]:
+    """`passes.run` for several sets of episodes, which may share the tables. Episodes that are not
+    `needed` score 0."""
+    sets, models = len(weights), tables.initial.shape[1]
+    plan = _Plan(gradient, growing, device, sets * models)
+
+    def one_set(tables: Tables, coded: Coded, weights: Array, needed: Array) -> tuple:
+        return _mapped(functools.partial(_one_model, plan, coded, needed), models, tables, weights)
+
+    return _mapped(one_set, sets, tables, coded, weights, needed)
+
+
+def _mapped(function: Callable, size: int, *arguments: Any) -> Any:
+    """`vmap`, where an array whose first axis has size 1 is shared."""
+    axes = jax.tree.map(lambda leaf: None if len(leaf) == 1 else 0, arguments)
+    arguments = jax.tree.map(lambda leaf: leaf[0] if len(leaf) == 1 else leaf, arguments)
+    return take(function(*arguments), None) if size == 1 else jax.vmap(function, axes)(*arguments)
+
+
+def _one_model(plan: _Plan, coded: Coded, needed: Array, tables: Tables, weights: Array) -> tuple:
+    evidence, tables = tables.evidence, replaced(tables, evidence=None)
+    factors, to_tables = jax.vjp(chains.factors_of, tables)
+
+    def add(carry: tuple, part: _Part) -> tuple:
+        (scores, sums, by_evidence), due = carry, part.of(needed) & part.fresh
+        block = in_bounds(jax.tree.map(part.of, coded), tables)
+        chain, shift = chains.chain_of(tables, factors, block), 0.0
+        if evidence is not None:
+            logs, to_evidence, shift = _shifted(
+                part.of(evidence, 1), jnp.where(due, block.steps, -1)
+            )
+            chain = chain._replace(evidence=logs)
+        each, slopes = _block(plan, tables, factors, chain, part.of(weights), due)
+        if slopes is not None:
+            sums = jax.tree.map(jnp.add, sums, (slopes.factors, slopes.start.sum(0)))
+        if slopes is not None and evidence is not None:
+            by_evidence = part.add(by_evidence, *to_evidence(slopes.evidence), 1)
+        return part.add(scores, jnp.where(due, each + shift, 0)), sums, by_evidence
+
+    zeros = jax.tree.map(jnp.zeros_like, (weights, (factors, tables.initial), evidence))
+    size = _block_size(plan, tables, coded.actions.shape[1] + 1)
+    scores, sums, by_evidence = _in_parts(add, zeros, size, needed, plan.growing)
+    slopes = replaced(to_tables(sums[0])[0], initial=sums[1], evidence=by_evidence)
+    total = (jnp.where(weights != 0, scores, 0) * weights).sum()
+    return total, scores, slopes if plan.gradient else None
+
+
+def _block_size(plan: _Plan, tables: Tables, length: int) -> int:
+    states = len(tables.initial)
+    step = plan.copies * states
+    size = max(
+        -(-plan.device.busy // step), 0 if plan.growing else plan.device.kept // (step * length)
     )
-    totals = (jnp.where(weights != 0, each.T, 0) * weights).sum(1)
-    return totals, each.T if scores else None, to_columns(slopes)[0] if gradient else None
+    # A block's gradient is as large as the tables, and must not cost more than its steps.
+    size = max(size, (tables.transition.size + tables.emission.size) // (length * states**2))
+    return min(size, _MOST // (step * max(length, states * len(tables.channels))))
+
+
+def _shifted(evidence: Float[Array, "S B T"], steps: Array) -> tuple[Array, Callable, Array]:
+    """Evidence by step, less each step's largest entry; its pullback; and those entries' sum."""
+
+    def by_step(evidence: Array) -> Array:
+        logs = jnp.pad(evidence.T, [(0, evidence.shape[2] == 1), (0, 0), (0, 0)])  # as `in_bounds`
+        return jnp.where((jnp.arange(len(logs))[:, None] <= steps[None])[..., None], logs, 0)
+
+    logs, to_evidence = jax.vjp(by_step, evidence)
+    top = jnp.nan_to_num(jax.lax.stop_gradient(logs).max(2, keepdims=True), neginf=0)
+    return logs - top, to_evidence, top.sum((0, 2))
+
+
+def _in_parts(function: Callable, carry: Any, most: int, due: Array, skip: bool) -> Any:
+    """Fold `function(carry, part)` over equal parts of at most `most` rows. With `skip`, only over
+    those with a row that is `due`."""
+    count = len(due)
+    size = -(-count // -(-count // max(most, 1)))
+    if size == count:
+        return function(carry, _Part(0, jnp.ones_like(due)))
+
+    def visit(carry: Any, first: Array) -> tuple[Any, None]:
+        start = jnp.minimum(first, count - size)
+        part = _Part(start, start + jnp.arange(size) >= first)
+        work = functools.partial(function, carry, part)
+        return jax.lax.cond(
+            everywhere(~part.of(due)), lambda: carry, work
+        ) if skip else work(), None
+
+    return jax.lax.scan(visit, carry, jnp.arange(0, count, size))[0]
+
+
+def _block(
+    plan: _Plan, tables: Tables, factors: Factors, chain: Chain, weights: Array, due: Array
+) -> tuple[Float[Array, " B"], Slopes | None]:
+    """A block's scores and gradient. Long episodes advance in chunks where that is quicker."""
+    (length, count), states = chain.rows.shape[:2], len(tables.initial)
+    chunks = -(-length // max(_LEAST_CHUNK, math.isqrt(length) // 2))
+    chunks = min(chunks, _MOST // (4 * plan.copies * count * states**2))
+    if chunks <= 4 or plan.copies * count * states**3 > plan.device.chunked:
+        start = tables.initial[None] * due[:, None]
+        scores, sound, slopes = _fast(plan, tables, factors, chain, start, weights)
+        edges = start, jnp.ones_like(start)
+        return _mended(plan, factors, chain, edges, weights, due & ~sound, scores, slopes)
+
+    def cut(steps: Array) -> Array:
+        return jax.lax.collapse(steps.reshape(chunks, -1, *steps.shape[1:]).swapaxes(0, 1), 1, 3)
+
+    chain = jax.tree.map(cut, chains.lengthened(factors, chain, length + -length % chunks))
+    scores, start, end = extended.join(factors, chain, tables.initial, chunks)
+    if not plan.gradient:
+        return scores, None
+    weights, due = jnp.tile(weights, chunks), jnp.tile(due & (scores > -jnp.inf), chunks)
+    floats = start.value() * due[:, None], end.value()
+    each, sound, slopes = scaled.slopes(plan.style, factors, chain, *floats, weights)
+    slopes = _mended(plan, factors, chain, (start, end), weights, due & ~sound, each, slopes)[1]
+    by_evidence = slopes.evidence
+    if by_evidence is not None:
+        by_evidence = by_evidence.reshape(-1, chunks, count, states).swapaxes(0, 1)
+        by_evidence = jax.lax.collapse(by_evidence, 0, 2)[:length]
+    return scores, Slopes(slopes.factors, slopes.start[:count], by_evidence)
 
 
 def _fast(
-    tables: Tables, blocks: Blocks, gradient: bool, skip: bool
-) -> tuple[Float[Array, "blocks B M"], Tables | None, Bool[Array, "blocks B"]]:
-    """The scores, the gradient of the blocks that can be trusted, and the episodes of the rest."""
-    number, size, length = blocks[0].actions.shape
-    prepare: Callable = matrices.parameters
-    forward: Callable = functools.partial(matrices.forward, tables)
-    if _uses_operators(tables, number * size * length):
-        merge = (
-            1
-            if size <= _GROWING_BLOCK < number * size
-            else operators.steps_to_merge(tables, number * size, length)
+    plan: _Plan, tables: Tables, factors: Factors, chain: Chain, start: Array, weights: Array
+) -> tuple[Float[Array, " B"], Bool[Array, " B"], Slopes | None]:
+    """The fast pass, several steps at a time where there are few ways to take them."""
+    plain = not tables.by_move and len(tables.channels) == 1
+    ways, (length, count) = chains.operators(tables, factors), chain.rows.shape[:2]
+
+    def pays(steps: int) -> bool:
+        fits = ways**steps * factors.matrices[0].size <= _MOST_PRODUCTS
+        return fits and steps < length and ways**steps * _USES_PER_PRODUCT * steps <= length * count
+
+    steps = max(filter(pays, range(2, 7)), default=1) if plain and chain.evidence is None else 1
+    if steps > 1:
+        merged = functools.partial(chains.merged, tables, steps, chain)
+        (factors, start), pullback, chain = jax.vjp(merged, factors, start, has_aux=True)
+    if not plan.gradient:
+        mixing = tables.transition.min() * (plain and chain.evidence is None)
+        return *scaled.scores(plan.style, factors, chain, start, mixing), None
+    scores, sound, slopes = scaled.slopes(plan.style, factors, chain, start, None, weights)
+    return scores, sound, Slopes(*pullback(slopes[:2]), None) if steps > 1 else slopes
+
+
+def _mended(
+    plan: _Plan,
+    factors: Factors,
+    chain: Chain,
+    edges: tuple[Array, Array] | tuple[Wide, Wide],
+    weights: Array,
+    failed: Array,
+    scores: Array,
+    slopes: Slopes | None,
+) -> tuple[Float[Array, " B"], Any]:
+    """The fast pass's results, completed by the exact pass. That takes a bounded part of the block
+    at a time, since its memory is reserved whether it runs or not."""
+
+    def redo(carry: tuple, part: _Part) -> tuple:
+        (scores, slopes), due = carry, part.of(failed) & part.fresh
+        own = jax.tree.map(lambda steps: part.of(steps, 1), chain)
+        start, end = (
+            x if isinstance(x, Wide) else widened(x) for x in jax.tree.map(part.of, edges)
         )
-        prepare = functools.partial(operators.parameters, merge=merge, gradient=gradient)
-        forward = functools.partial(operators.forward, tables, merge)
-    parameters, to_tables = jax.vjp(prepare, tables) if gradient else (prepare(tables), None)
-    mixing = tables.transition.min() * (not tables.by_move and len(tables.channels) == 1)
-    limit = -math.log(trusted(mixing))
-
-    def add(index: Any, sums: tuple) -> tuple:
-        each, slopes, failed = sums
-        block, weights = _block(tables, blocks, index, skip)
-        scores, least, backward = forward(parameters, block)
-        if gradient:
-            own, message = backward(weights)
-            sound = _finite(message, own)
-        else:
-            # No message exceeds a scale over the least transition, or one over the probability.
-            sound = (least + jnp.log(mixing) > limit) | (scores.min() > limit)
-            sound = jax.lax.cond(
-                everywhere(sound), lambda: sound, lambda: _finite(backward(weights)[1])
-            )
-        sound &= least > -jnp.inf
-        if gradient:
-            slopes = jax.tree.map(
-                lambda total, x: total + jnp.where(sound, x / UNIT, 0), slopes, own
-            )
-        return each.at[index].set(scores.T), slopes, failed.at[index].set(~sound)
-
-    each = jnp.zeros((number, size, len(tables.initial)), mixing.dtype)
-    slopes = jax.tree.map(jnp.zeros_like, parameters) if gradient else None
-    sums = each, slopes, jnp.zeros((number, size), bool)
-    used = (blocks[1].any((1, 2)) * jnp.arange(1, number + 1)).max() if skip else number
-    each, slopes, failed = add(0, sums) if number == 1 else jax.lax.fori_loop(0, used, add, sums)
-    return each, to_tables(slopes)[0] if to_tables else None, failed
-
-
-def _exact(
-    tables: Tables, coded: Coded, weights: Array, failed: Array, each: Array, slopes: Tables | None
-) -> tuple[Float[Array, "N M"], Tables | None]:
-    """The fast pass's scores and gradient, completed with the episodes that it `failed`."""
-    (count, length), (models, states) = coded.actions.shape, tables.initial.shape
-    channels = len(tables.channels)
-    most = _EXACT_ENTRIES * (1 if jax.default_backend() == "cpu" else 64)
-    size = min(max(most // (models * states * (4 * states * channels + length)), 1), count)
-
-    def redo(
-        slopes: Tables | None, block: Coded, weights: Array, failed: Array, each: Array
-    ) -> Any:
-        weights = jnp.broadcast_to(weights * failed[:, None], each.shape)
-        scores, own = jax.vmap(exact.run, (0, None, 1))(tables, in_bounds(block, tables), weights)
-        slopes = slopes and jax.tree.map(jnp.add, slopes, own)
-        return slopes, jnp.where(failed[:, None], scores.T, each)
-
-    def visit(slopes: Tables | None, block: tuple) -> tuple:
-        kept = slopes, block[3]
-        return jax.lax.cond(everywhere(~block[2]), lambda: kept, lambda: redo(slopes, *block))
-
-    slopes, each = jax.lax.scan(visit, slopes, _split((coded, weights.T, failed, each), size))
-    return _joined(each, count), slopes
-
-
-def _finite(*trees: Any) -> Bool[Array, ""]:
-    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(trees)]).all()
-
-
-def _block(tables: Tables, blocks: Blocks, index: Any, skip: bool) -> tuple[Coded, Array]:
-    block, weights = take(blocks, index)
-    if skip:  # such an episode must not fail the block
-        unused = (weights == 0).all(1)
-        first, steps = (
-            jnp.where(unused[:, None], -1, block.first),
-            jnp.where(unused, 0, block.steps),
+        each, new = extended.run(
+            factors, own, start, end, part.of(weights) * due, slopes and slopes.factors
         )
-        block = Coded(first, block.symbols, block.actions, steps)
-    return in_bounds(block, tables), weights.T
+        if new is not None:
+            by_evidence = jax.tree.map(
+                lambda a, b: part.add(a, b, 1), slopes.evidence, new.evidence
+            )
+            slopes = Slopes(new.factors, part.add(slopes.start, new.start), by_evidence)
+        return part.add(scores, jnp.where(due, each, 0)), slopes
 
-
-def _uses_operators(tables: Tables, steps: int) -> bool:
-    few = tables.initial.shape[1] <= _MOST_OPERATOR_STATES and len(tables.channels) == 1
-    return tables.by_move or (few and operators.count(tables) <= max(4096, steps))
-
-
-def _block_size(tables: Tables, coded: Coded, growing: bool) -> int:
-    """Blocks that fit a CPU's cache, or that fill an accelerator, evened out over the episodes."""
-    count, length = coded.actions.shape
-    models, states = tables.initial.shape
-    per_step = states * models * (states if _uses_operators(tables, count * length) else 1)
-    kept = states * models * (length + 1)
-    if jax.default_backend() != "cpu":
-        size = min(2**24 // per_step, 4 * _MOST_KEPT // kept)
-    else:
-        size = _GROWING_BLOCK if growing else max(_STEP_ENTRIES // per_step, 2048)
-        size = min(size, max(_QUICK_KEPT // kept, 1024), _MOST_KEPT // kept)
-    return -(-count // -(-count // max(size, 1)))
-
-
-def _split(episodes: tuple, size: int) -> Any:
-    """Cut the first axis into blocks, padding with episodes of no steps, symbol or weight."""
-
-    def split(leaf: Array, fill: int = 0) -> Array:
-        padding = [(0, -len(leaf) % size)] + [(0, 0)] * (leaf.ndim - 1)
-        leaf = jnp.pad(leaf, padding, constant_values=fill)
-        return leaf.reshape(len(leaf) // size, size, *leaf.shape[1:])
-
-    result = jax.tree.map(split, episodes)
-    return replaced(result[0], first=split(episodes[0].first, -1)), *result[1:]
-
-
-def _joined(blocks: Array, count: int) -> Array:
-    return jax.lax.collapse(blocks, 0, 2)[:count]
+    states, (length, _, per_step) = factors.rows.shape[1], chain.matrices.shape
+    size = _MOST // (4 * plan.copies * states * (length + 4 * states * per_step))
+    carry = jnp.where(failed, 0, scores), slopes
+    return jax.lax.cond(
+        everywhere(~failed), lambda: carry, lambda: _in_parts(redo, carry, size, failed, True)
+    )
