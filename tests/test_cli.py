@@ -83,7 +83,7 @@ def test_compilations_are_cached_and_a_damaged_or_unwritable_cache_is_harmless(t
 
 
 def test_the_version_names_the_kernel(omle, monkeypatch):
-    monkeypatch.setattr("omle_jax.cli.version.kernel_name", lambda: "xla")
+    monkeypatch.setattr("omle_jax.cli.inspect.kernel_name", lambda: "xla")
     assert omle("--version") == (0, f"omle {om.__version__}, CPU kernel xla\n", "")
 
 

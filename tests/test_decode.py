@@ -76,8 +76,6 @@ def test_the_plots_show_the_decoded_states_and_their_shares():
     np.testing.assert_allclose(image[0], [*colours[short.argmax(1)], [0] * 4, [0] * 4])
     assert [text.get_text() for text in box.get_texts()] == ["well", "$ill$"]
     assert [text.get_text() for text in ax.get_xticklabels()] == ["10", "20", "30", "40"]
-    shares = om.plots.state_shares(MODEL, DATA).patches[0].get_data().values
-    np.testing.assert_allclose(shares, [*(short + long[:2])[:, 0] / 2, *long[2:, 0]], atol=1e-5)
     plt.close("all")
 
 

@@ -8,9 +8,11 @@ import pytest
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from oracles import FORMS, path_probabilities, random_model
+from scipy import stats
 
 import omle_jax as om
 from omle_jax.learners.run import History
+from omle_jax.model.spaces import Spaces
 
 # As mathematics, the first of each pair would not even parse.
 STATES, ACTIONS, SEEN = ["$\\a$", "_b<c"], ["$\\go$", "_stay"], ["$\\x$", "<y>"]
@@ -147,6 +149,57 @@ def test_beliefs_stop_at_the_episodes_end():
     assert {"Beliefs in episode $\\id$", "_stay\n–", "$\\go$\n$\\x$"} <= set(drawn(ax))
     smoothed = om.plots.beliefs(model, data, 1, smoothed=True)
     np.testing.assert_allclose(panels(smoothed)[0, :, 0], joint.sum((1, 2)), rtol=1e-4)
+
+
+def test_shares_keep_those_who_ended_and_carry_on_those_cut_short():
+    # The row of death is arbitrary, as in a fit: no episode goes on from there.
+    model = om.POMDP([1, 0], [[[0.75, 0.25], [0.5, 0.5]]], np.eye(2))
+    rows = [[0, 1], [0, 0, 1], [0, 0], [0, 0, 0, 0]]
+
+    def alive(terminated):
+        data = om.Episodes.from_sequences(rows, terminated=terminated)
+        return om.plots.state_shares(model, data).patches[0].get_data().values * len(rows)
+
+    np.testing.assert_allclose(alive(None), [4, 3, 1 + 0.75, 1 + 0.75**2], atol=1e-5)
+    np.testing.assert_allclose(alive([1, 1, 1, 0]), [4, 3, 2, 2], atol=1e-5)
+
+
+def test_measurements_are_densities_alone_and_bins_beside_labels():
+    channels = {"$\\x$": om.Gaussian([0, 10], [1, 2]), "n": om.Poisson([1, 20]), "ok": np.eye(2)}
+    model = om.POMDP([0.5, 0.5], [np.full((2, 2), 0.5)], channels)
+    ax = om.plots.emission(model, channel="$\\x$")
+    for line, mean, scale in zip(ax.lines, (0, 10), (1, 2), strict=True):
+        x, y = line.get_data()
+        np.testing.assert_allclose(y, stats.norm(mean, scale).pdf(x), atol=1e-6)
+    assert {"$\\x$", "density", "state 1"} <= set(drawn(ax))
+    x, y = om.plots.emission(model, channel="n").lines[1].get_data()
+    np.testing.assert_allclose(y, stats.poisson(20).pmf(x), atol=1e-5)
+    ax = om.plots.emission(model)
+    edge = float(ax.get_xticklabels()[0].get_text().split()[-1])
+    np.testing.assert_allclose(
+        panels(ax)[0, :, 0], stats.norm([0, 10], [1, 2]).cdf(edge), atol=1e-6
+    )
+    np.testing.assert_allclose(panels(ax).sum(-1), 3, rtol=1e-5)
+
+
+def test_a_series_is_coloured_by_state():
+    model = om.POMDP([0.5, 0.5], [np.full((2, 2), 0.5)], om.Gaussian([0, 10], 1))
+    readings = [0.5, 9.25, 11, -1]
+    data = om.Episodes.from_sequences([[0.0], readings], distribution="gaussian")
+    ax = om.plots.series(model, data, 1)
+    (dots,) = ax.collections
+    colours = [patch.get_facecolor() for patch in ax.get_legend().get_patches()]
+    assert dots.get_offsets()[:, 1].tolist() == readings and "States in episode 1" in drawn(ax)
+    np.testing.assert_array_equal(dots.get_facecolors(), np.array(colours)[[0, 1, 1, 0]])
+    assert "9.25" in drawn(om.plots.beliefs(model, data, 1))
+
+
+def test_a_stochastic_policy_with_cycles_and_open_spaces_is_drawn():
+    spaces = Spaces((("door", 1), "wall"), ("wait", "go"), (0.0, 1.0), False, None, True, True)
+    successor = np.array([[0, 1], [1, 1], [0, 0]] * 2).reshape(1, 2, 1, 3, 2)
+    probs = np.array([[[0.25, 0.75], [1, 0]]])
+    policy = om.Policy(np.ones(1), np.zeros((1, 3), int), probs, successor, spaces)
+    assert {"Policy, for ever", "go: 75%\nwait: 25%", "wait"} <= set(drawn(om.plots.policy(policy)))
 
 
 def test_a_policy_shows_reachable_nodes_merged_and_pruned_by_a_model():

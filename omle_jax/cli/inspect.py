@@ -1,18 +1,24 @@
-"""`omle inspect`."""
+"""`omle inspect` and `omle --version`."""
 
 import textwrap
 
 import numpy as np
 
+from omle_jax import __version__
 from omle_jax.analysis.revealing import revealing
 from omle_jax.cli.choices import CLEARLY_REVEALING, WINDOWS, model_class
 from omle_jax.cli.sources import open_source
 from omle_jax.cli.terminal import Result, facts
-from omle_jax.model.joint import joint
+from omle_jax.inference.native import kernel_name
+from omle_jax.model.core import has_reward, joint, learner_spaces
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.symbols import has_reward, learner_spaces
 
 _LARGE = 30  # states
+
+
+def version() -> Result:
+    """Name the version, and the CPU kernel in use."""
+    return Result([f"omle {__version__}, CPU kernel {kernel_name()}"])
 
 
 def run(*, source: str) -> Result:

@@ -8,11 +8,13 @@ from typing import Any
 
 from omle_jax import plots
 from omle_jax.cli.terminal import say
-from omle_jax.formats.atomic import replacing
+from omle_jax.formats.atomic import opens_with, replacing
 from omle_jax.learners.run import Run
 from omle_jax.model.pomdp import POMDP
 
 Drawings = dict[str, Callable[[], Any]]
+
+FIT_PLOTS = ("progress", "beliefs", "states", "state_shares", "series", "transition", "emission")
 
 
 def save_run_plots(run: Run, folder: Path) -> list[str]:
@@ -39,7 +41,14 @@ def save_fit_plots(fitted: Any, data: Any, folder: Path) -> list[str]:
         "states": partial(plots.states, fitted.model, data),
         "state_shares": partial(plots.state_shares, fitted.model, data),
     }
+    if data.spaces.measured:
+        drawings["series"] = partial(plots.series, fitted.model, data)
     return _saved(drawings | _tables(fitted.model), folder)
+
+
+def is_ours(picture: Path) -> bool:
+    """Whether a command drew this file, and so may draw it again."""
+    return picture.is_file() and opens_with(picture, rb"\x89PNG(?s:.{,100})Software\0omle_jax")
 
 
 def _tables(model: POMDP) -> Drawings:
@@ -53,11 +62,13 @@ def _saved(drawings: Drawings, folder: Path) -> list[str]:
     names = []
     for name, draw in drawings.items():
         try:
+            if (path := folder / f"{name}.png").exists() and not is_ours(path):
+                raise ValueError("another file has that name")
             figure = draw().figure
-            with replacing(folder / f"{name}.png") as file, warnings.catch_warnings():
+            with replacing(path) as file, warnings.catch_warnings():
                 # A character that the font lacks shows as a box, and would warn each time.
                 warnings.filterwarnings("ignore", "Glyph .* missing from")
-                figure.savefig(file, format="png", dpi=150)
+                figure.savefig(file, format="png", dpi=150, metadata={"Software": "omle_jax"})
             names.append(f"{name}.png")
         # The result is saved already, and is worth more than a picture of it, whatever went wrong.
         except Exception as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import omle_jax as om
-from omle_jax.cli.sources import costs_by_label, open_model, rewards_in
+from omle_jax.cli.sources import costs_by_label, covariates_in, open_model, rewards_in
 from omle_jax.cli.terminal import Result, facts
 from omle_jax.formats.policy_writer import WRITERS, check_format
 from omle_jax.model.dynamics import goes_on_for_ever
@@ -21,6 +21,7 @@ def run(
     discount: float | None,
     reward: list[str] | None,
     cost: list[str] | None,
+    covariates: list[str] | None,
     tolerance: float,
     seconds: float | None,
     beliefs: int | None,
@@ -32,6 +33,7 @@ def run(
         raise ValueError(f"{out} exists; give the path of a new file for the policy")
     steps = _horizon(horizon)
     found = open_model(model, None if steps == math.inf else steps)
+    found = found.at(covariates_in(covariates, found.spaces))
     if steps is None:
         steps = math.inf if goes_on_for_ever(found, discount, None) else found.horizon
     foreign = out is not None and out.suffix.lower() in WRITERS
@@ -50,7 +52,7 @@ def run(
             progress=False if quiet else None,
         )
     if out is not None and foreign:
-        om.write_policy(planned, out)
+        om.write_policy(planned, out, overwrite=False)
     elif out is not None:
         om.save(planned.policy, out, overwrite=False)
     fields = {

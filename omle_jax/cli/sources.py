@@ -56,14 +56,14 @@ def rewards_in(pairs: Sequence[str] | None, spaces: Spaces) -> dict[Any, Any] | 
     if spaces.channels is None or not pairs:
         return rewards_by_label(pairs, spaces.observations)
     places = {
-        f"{name}:{label_text(label)}": (name, label)
+        str(name) if name in spaces.measured else f"{name}:{label_text(label)}": (name, label)
         for name, labels in spaces.channels
         for label in labels
     }
     paid: dict[Any, Any] = {}
     for text, amount in _amounts("--reward", pairs, list(places), "observations").items():
         name, label = places[text]
-        paid.setdefault(name, {})[label] = amount
+        paid[name] = amount if name in spaces.measured else {**paid.get(name, {}), label: amount}
     return paid
 
 
@@ -75,6 +75,19 @@ def rewards_by_label(pairs: Sequence[str] | None, labels: Labels) -> dict[Any, f
 def costs_by_label(pairs: Sequence[str] | None, labels: Labels) -> dict[Any, float] | None:
     """Each `LABEL=X` as the action that is printed so, and its cost."""
     return _amounts("--cost", pairs, labels, "actions") if pairs else None
+
+
+def covariates_in(pairs: Sequence[str] | None, spaces: Spaces) -> dict[Any, Any] | None:
+    """Each `--covariates NAME=X` as a number, or as the level that is printed so."""
+    levels, values = {own.name: own.levels for own in spaces.covariates or ()}, {}
+    for text, _, value in (pair.partition("=") for pair in pairs or ()):
+        name = label_named("--covariates", text, list(levels), "covariates")
+        values[name] = (
+            label_named("--covariates", value, own, "levels")
+            if (own := levels[name])
+            else _number(value, f"--covariates {text}")
+        )
+    return values or None
 
 
 def reward_list(text: str | None) -> list[float] | None:
@@ -92,14 +105,15 @@ def _amounts(flag: str, pairs: Sequence[str], labels: Labels, what: str) -> dict
             raise ValueError(
                 f"{flag} takes LABEL=X, such as {label_text(labels[0])}=1, not {pair!r}"
             )
-        label = _label(flag, text, labels, what)
+        label = label_named(flag, text, labels, what)
         if label in amounts:
             raise ValueError(f"{flag} names {text!r} more than once")
         amounts[label] = _number(amount, f"{flag} {pair}")
     return amounts
 
 
-def _label(flag: str, text: str, labels: Labels, what: str) -> Hashable:
+def label_named(flag: str, text: str, labels: Labels, what: str) -> Hashable:
+    """The one of `labels`, which are `what`, that is printed as `text`."""
     for spelling in (str, _loosely):
         found = [label for label in labels if spelling(label_text(label)) == spelling(text)]
         if len(found) > 1:

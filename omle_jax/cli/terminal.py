@@ -29,8 +29,8 @@ class Result:
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def run_command(name: str, flags: dict[str, Any]) -> None:
-    """Call `run` in the module `name` with the flags, and print its result or its complaint."""
+def run_command(name: str, flags: dict[str, Any], module: str | None = None) -> None:
+    """Call `name` in `module`, or else `run` in the module `name`, and print what comes of it."""
     as_json = flags.pop("json", False)
 
     def one_line(message: Warning | str, *_: Any, **__: Any) -> str:
@@ -38,11 +38,13 @@ def run_command(name: str, flags: dict[str, Any]) -> None:
 
     vars(warnings)["formatwarning"] = one_line
     try:
-        command = import_module(f"omle_jax.cli.{name}")
+        command = getattr(
+            import_module(f"omle_jax.cli.{module or name}"), name if module else "run"
+        )
         silent = flags.get("quiet") or sys.stderr.isatty()
         # An environment's own printing must not end up in the result.
         with interruptible(), contextlib.redirect_stdout(sys.stderr), _signs_of_life(name, silent):
-            result = command.run(**flags)
+            result = command(**flags)
     except (ValueError, OSError, MemoryError) as error:
         cause = _with_flags(str(error), flags) or "there is not enough memory"
         say(f"Error: {cause}{_kept(error, flags)}")
@@ -127,9 +129,13 @@ def _with_flags(message: str, flags: Mapping[str, Any]) -> str:
             return found[0]
         if (name, value) == ("stationary", "False"):
             return "--step-dependent"
+        if (name, value) == ("channels", "False"):
+            return "--joint"
+        if value.startswith("{"):
+            value = re.sub(r"[{}'\"]", "", value).replace(": ", "=")
         return f"--{name.replace('_', '-')} {'' if value == 'True' else value}".rstrip()
 
-    return re.sub(r"(?<![^\s(])([a-z_]+)=(\[\]|[\w\"]*)", flag, message)
+    return re.sub(r"(?<![^\s(])([a-z_]+)=(\[\]|\{[^{}]*\}|[\w\"]*)", flag, message)
 
 
 def _kept(error: BaseException, flags: Mapping[str, Any]) -> str:

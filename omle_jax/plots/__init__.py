@@ -1,11 +1,9 @@
 """Figures. Each function draws on `ax`, or on a new figure, and returns the matplotlib axes."""
 
-from omle_jax.plots.curves import fit_progress, optimism
-from omle_jax.plots.graph import policy
+from omle_jax.plots.curves import fit_progress, optimism, regret, returns
 from omle_jax.plots.heat_maps import beliefs, emission, transition
-from omle_jax.plots.learning_curves import regret, returns
-from omle_jax.plots.sequences import state_shares, states
-from omle_jax.plots.values import value
+from omle_jax.plots.policies import policy, value
+from omle_jax.plots.sequences import series, state_shares, states
 
 __all__ = [
     "beliefs",
@@ -15,6 +13,7 @@ __all__ = [
     "policy",
     "regret",
     "returns",
+    "series",
     "state_shares",
     "states",
     "transition",

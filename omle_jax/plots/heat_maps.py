@@ -5,15 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from omle_jax.base.arrays import at_step
+from omle_jax.base.arrays import in_two_parts
 from omle_jax.base.checks import check_count
 from omle_jax.data.episodes import Episodes, check_episodes
-from omle_jax.model.joint import channel_models
-from omle_jax.model.pomdp import EMISSION_AXES, POMDP, check_model
+from omle_jax.model.core import Channel, channels_of, stacked
+from omle_jax.model.emissions import Emission
+from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import Spaces, as_label, show
-from omle_jax.model.symbols import opening_emission, stacked
-from omle_jax.plots.canvas import AS_TYPED, named, text_of
-from omle_jax.plots.panels import draw_panels
+from omle_jax.plots.canvas import (
+    AS_TYPED,
+    axes,
+    draw_panels,
+    named,
+    state_colours,
+    state_legend,
+    text_of,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +29,12 @@ _MOST_LABELLED_STEPS = 80
 
 
 def transition(
-    model: POMDP, *, action: Any = None, step: int = 0, ax: "Axes | None" = None
+    model: POMDP,
+    *,
+    action: Any = None,
+    step: int = 0,
+    covariates: Any = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """P(next state | state, action) as a heat map for each action.
 
@@ -30,10 +42,14 @@ def transition(
         model: The model.
         action: One action, by label. Left out, all of them.
         step: Which action of the episode, from 0, if the table changes with the step.
+        covariates: The value of each covariate, by name. Left out, those at which the model's own
+            table holds: for a fit, the means and the first levels.
         ax: The axes to draw on. Left out, a new figure's.
     """
     check_model(model)
-    table, when = _at(model.transition, 3, step)
+    model = model if covariates is None else model.at(covariates)
+    table, when = _at(stacked(model.transition, 3), step)
+    when += " at the covariates' reference" * (model.spaces.covariates is not None)
     actions, titles = _actions(model.spaces, action)
     states = _texts(model.state_labels)
     ax = draw_panels(ax, table[actions], titles, states, states)
@@ -52,7 +68,8 @@ def emission(
 ) -> "Axes":
     """What each state emits, as a heat map; one for each action if emissions depend on it.
 
-    Where rewards or endings are emitted too, symbols below 0.001 in every row are left out.
+    Where rewards or endings are emitted too, symbols below 0.001 in every row are left out. A
+    measurement on its own is drawn as each state's density, and beside others it is cut into bins.
 
     Args:
         model: The model.
@@ -73,27 +90,23 @@ def emission(
         )
     if first and not model.first_seen:
         raise ValueError("the model sees nothing before the first action")
-    parts = channel_models(model) if spaces.channels else {None: model}
-    if channel is not None:
-        if channel not in parts:
-            raise ValueError(
-                f"channel is {channel!r}, but the model has {show(spaces.observations)}"
-            )
-        parts = {None: parts[channel]}
+    parts = [own for own in channels_of(model) if own.first is not None or not first]
+    parts = [own for own in parts if channel is None or own.name == channel]
+    if not parts:
+        raise ValueError(f"channel is {channel!r}, but the model has {show(spaces.observations)}")
     actions, titles = _actions(spaces, action)
     if first or form == "state":
         actions, titles = [0], [""]
-    tables, columns, row, when = [], [], "state", ""
-    for name, part in parts.items():
-        if not first:
-            table, row, when = _emitted(part, step, state)
-            table, symbols = _shown(table[actions], part.spaces)
-        elif name is None or name in dict(spaces.channels or ()):
-            table, symbols = opening_emission(part)[None], _texts(part.spaces.observations)
-        else:
-            continue
+    tables, columns = [], []
+    for part in parts:
+        table, row, when = _emitted(model, part, step, state, first)
+        if part.measured and len(parts) == 1:
+            return _densities(ax, table[actions], titles, model, part.name, when)
+        table = table[actions]
+        table, symbols = _binned(table) if part.measured else _shown(table, part, spaces, first)
         tables.append(table)
-        columns += [s if name is None else f"{text_of(name)}\n{s}" for s in symbols]
+        alone = part.name is None or channel is not None
+        columns += [symbol if alone else f"{text_of(part.name)}\n{symbol}" for symbol in symbols]
     dividers = list(itertools.accumulate(table.shape[-1] for table in tables[:-1]))
     ax = draw_panels(ax, np.concatenate(tables, -1), titles, states, columns, dividers)
     paid = spaces.rewards is not None and not first
@@ -102,29 +115,75 @@ def emission(
     return _titled(ax, title, across, row, any(titles))
 
 
-def _emitted(model: POMDP, step: int, state: Any) -> tuple[np.ndarray, str, str]:
-    """`[actions, S, symbols]`, what its rows are, and words for the title."""
-    table, when = _at(model.emission, len(EMISSION_AXES[model.emission_given]), step)
-    if model.emission_given == "state":
+def _emitted(
+    model: POMDP, part: Channel, step: int, state: Any, first: bool
+) -> tuple[Any, str, str]:
+    """`[actions, S]` distributions, what their states are, and words for the title."""
+    if first:
+        return part.first[None], "state", ""
+    if model.emission_given == "state":  # Its steps count the first observation.
+        table: Any = model.emission if part.name is None else model.emission[part.name]
+        stepped = len(table.shape) + part.measured > 2
+        table, when = _at(table if stepped else table[None], step)
         return table[None], "state", when
-    if model.emission_given == "action":
-        return table, "new state", when
+    table, when = _at(part.later, step)
+    if model.emission_given == "action" or part.measured:
+        return table[:, 0], "new state", when
     if state is None:
-        moves, moved_when = _at(model.transition, 3, step)
+        moves, moved_when = _at(stacked(model.transition, 3), step)
         return (moves[..., None] * table).sum(2), "old state", when or moved_when
     table = table[:, model.state_labels.index(as_label(state))]
     return table, "new state", f" on leaving {text_of(as_label(state))}{when}"
 
 
-def _shown(table: np.ndarray, spaces: Spaces) -> tuple[np.ndarray, list[str]]:
+def _shown(table: Any, part: Channel, spaces: Spaces, first: bool) -> tuple[np.ndarray, list[str]]:
     """The columns worth drawing, and their symbols."""
+    if first or part.name is not None:
+        return table, _texts(part.labels or dict(spaces.emitted)[part.name])
     paid = [""] if spaces.rewards is None else [f"\n{reward:+g}" for reward in spaces.rewards]
     ended = ["", "\nends"][: 1 + spaces.ends]
     symbols = list(map("".join, itertools.product(_texts(spaces.observations), paid, ended)))
-    if len(symbols) == len(spaces.observations):
-        return table, symbols
-    kept = table.max((0, 1)) >= min(1e-3, table.max())
+    least = 0 if len(symbols) == len(spaces.observations) else min(1e-3, table.max())
+    kept = table.max((0, 1)) >= least
     return table[..., kept], list(itertools.compress(symbols, kept))
+
+
+def _reach(kind: Emission, tail: float) -> tuple[Any, Any]:
+    """The lowest and the highest reading of any state, but for this share at each end."""
+    readings = kind[..., None].sample(np.array([tail, 1 - tail]))
+    return readings.min(), readings.max()
+
+
+def _binned(kind: Emission) -> tuple[np.ndarray, list[str]]:
+    """The chances of a few round intervals of a measurement, and their texts."""
+    from matplotlib.ticker import MaxNLocator
+
+    whole = not kind.supports(np.array(0.5))
+    edges = MaxNLocator(5, integer=whole).tick_values(*_reach(kind, 0.1))[1:-1]
+    edges = list(edges) or [0.0]
+    below = kind[..., None].cdf(*in_two_parts(np.array(edges)))
+    texts = [*(f"≤ {edge:.10g}" for edge in edges), f"> {edges[-1]:.10g}"]
+    return np.diff(below, prepend=0, append=1), texts
+
+
+def _densities(
+    ax: "Axes | None", kind: Emission, titles: list[str], model: POMDP, name: Any, when: str
+) -> "Axes":
+    """A curve for each state of `[actions, S]` distributions, in a style for each action."""
+    whole = not kind.supports(np.array(0.5))
+    # Each state's own quantiles are among the readings, so that a narrow peak is not missed.
+    own = kind[..., None].sample(np.linspace(0.001, 0.999, 61))
+    readings = np.append(np.linspace(*_reach(kind, 0.001), 400), own)
+    readings = np.unique(readings.round() if whole else readings)
+    heights = np.exp(kind[..., None].log_prob(*in_two_parts(readings)))
+    ax, styles = axes(ax, 7.2), ["-", "--", ":", "-."]
+    for (action, state), _ in np.ndenumerate(heights[..., 0]):
+        colour, style = state_colours(model.states)[state], styles[action % len(styles)]
+        ax.plot(readings, heights[action, state], style, color=colour, marker="." * whole)
+    state_legend(ax, model.state_labels)
+    key = [f"{styles[at % len(styles)]} {title}" for at, title in enumerate(titles) if title]
+    title = f"Emissions{when}" + f" ({', '.join(key)})" * bool(key)
+    return _titled(ax, title, text_of(name), "probability" if whole else "density", False)
 
 
 def beliefs(
@@ -161,6 +220,9 @@ def beliefs(
             text_of(name): ["–" if index < 0 else text_of(labels[index]) for index in indices]
             for (name, labels), indices in zip(channels, seen.tolist(), strict=True)
         }
+        for place, name in enumerate(spaces.measured):
+            readings = one.measurements[0, :count, place]
+            lines[text_of(name)] = ["–" if np.isnan(x) else f"{x:.4g}" for x in readings]
         if len(spaces.actions) > 1:
             taken = [spaces.actions[index] for index in one.actions[0, : count - 1]]
             lines = {"action": ["start", *_texts(taken)], **lines}
@@ -175,11 +237,12 @@ def beliefs(
     return _titled(ax, title, across, "state", False)
 
 
-def _at(table: Any, rank: int, step: int) -> tuple[np.ndarray, str]:
-    """One step's table, and words for the title if the step matters."""
-    by_step = table.ndim > rank
-    step = check_count("step", step, 0, len(table) - 1 if by_step else None)
-    return at_step(stacked(table, rank), step), f" at step {step}" * by_step
+def _at(table: Any, step: int) -> tuple[Any, str]:
+    """One step of a table with steps in front, and words for the title if the step matters."""
+    count = table.shape[0]
+    step = check_count("step", step, 0, count - 1 if count > 1 else None)
+    table = table if isinstance(table, Emission) else np.asarray(table)
+    return table[step % count], f" at step {step}" * (count > 1)
 
 
 def _actions(spaces: Spaces, action: Any) -> tuple[list[int], list[str]]:
@@ -196,5 +259,6 @@ def _texts(labels: Any) -> list[str]:
 
 def _titled(ax: "Axes", title: str, across: str, down: str, over_panels: bool) -> "Axes":
     ax.set_title(title, pad=22 if over_panels else 6, **AS_TYPED)
-    ax.set(xlabel=across, ylabel=down)
+    ax.set_xlabel(across, **AS_TYPED)
+    ax.set_ylabel(down)
     return ax

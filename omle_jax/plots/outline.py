@@ -1,4 +1,4 @@
-"""A policy's first steps as a small graph: reachable nodes, merged where they act alike."""
+"""A policy's first steps as a small graph of its reachable nodes, and the words for it."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,12 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from omle_jax.base.arrays import at_step
+from omle_jax.model.core import binned, emitting, opening_emission, stacked, step_emission
 from omle_jax.model.policy import Policy, in_spaces
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.symbols import emitting, opening_emission, stacked, step_emission
+from omle_jax.plots.canvas import named, text_of
 
 # An event less likely than this, at the node where it would happen, is not drawn.
 RARE = 1e-3
+# The most actions in a box, or events on an arrow, that are named.
+_MOST_NAMED = 3
 
 # (action, observation, reward) as indices. At the start it is (controller, observation, 0), and
 # observation -1 means that nothing is seen.
@@ -40,7 +43,7 @@ def explore(
     first_seen = bool((policy.opening[:, :-1] != policy.opening[:, :1]).any())
     if model is not None:
         reads = policy.spaces.rewards is not None
-        model = emitting(model, policy.spaces.rewards)
+        model = emitting(binned(model, policy.spaces), policy.spaces.rewards)
         policy = in_spaces(policy, model.spaces)
         moves, emitted = stacked(model.transition, 3), step_emission(model)[..., 0]
         emitted = emitted if reads else emitted.sum(-1, keepdims=True)
@@ -117,3 +120,64 @@ def folded(policy: Policy, model: POMDP | None, most: int) -> tuple[Policy, list
 
 def _likely(chances: np.ndarray) -> np.ndarray:
     return np.argwhere(chances > RARE * chances.max())
+
+
+def box_text(policy: Policy, box: Box) -> str:
+    probs = np.array(box.action_probs)
+    if not len(probs):
+        return "start"
+    order = np.argsort(-probs, kind="stable")[: np.count_nonzero(probs)]
+    names = [named("action", policy.spaces.actions[action]) for action in order]
+    if len(names) == 1:
+        return names[0]
+    if np.ptp(probs) == 0:
+        return "any action"
+    return _listed([f"{name}: {p:.0%}" for name, p in zip(names, probs[order], strict=True)], "\n")
+
+
+def arrow_texts(policy: Policy, box: Box) -> dict[int, str]:
+    """For each box that this one leads to, the words for the events that lead there."""
+    events: dict[int, list[Event]] = defaultdict(list)
+    for event, target in box.exits.items():
+        events[target].append(event)
+    if len(events) <= 1:
+        return dict.fromkeys(events, "")
+    # Name only the parts of an event that the choice of arrow depends on.
+    parts = [0, 1, 2]
+    for part in (0, 2, 1):
+        rest = [other for other in parts if other != part]
+        keys = {(tuple(event[n] for n in rest), target) for event, target in box.exits.items()}
+        parts = rest if len(keys) == len({key for key, _ in keys}) else parts
+    spaces = policy.spaces
+    if not box.action_probs and 0 in parts:
+        return {target: _drawn_text(policy, own) for target, own in events.items()}
+    words = (
+        lambda a: f"after {named('action', spaces.actions[a])}:",
+        lambda o: text_of(spaces.observations[o]),
+        lambda r: f"{(spaces.rewards or ())[r]:+g}",
+    )
+    lists = {
+        target: list(dict.fromkeys(" ".join(words[n](event[n]) for n in parts) for event in own))
+        for target, own in events.items()
+    }
+    commonest = max(lists, key=lambda target: len(lists[target]))
+    if len(lists[commonest]) >= _MOST_NAMED and "\n" in _listed(lists[commonest]):
+        lists[commonest] = ["otherwise"]
+    return {target: _listed(texts) for target, texts in lists.items()}
+
+
+def _drawn_text(policy: Policy, events: list[Event]) -> str:
+    """Words for an arrow from the start of a mixture: first observations, each with its chance."""
+    chances: dict[int, float] = defaultdict(float)
+    for controller, seen, _ in events:
+        chances[seen] += float(policy.weights[controller])
+    names = [*(f"{text_of(label)}: " for label in policy.spaces.observations), ""]
+    return _listed([f"{names[seen]}{chance:.0%}" for seen, chance in chances.items()])
+
+
+def _listed(texts: list[str], between: str = ", ") -> str:
+    if len(between.join(texts)) <= 20:
+        return between.join(texts)
+    if len(texts) > _MOST_NAMED:
+        texts = [*texts[: _MOST_NAMED - 1], f"and {len(texts) - _MOST_NAMED + 1} more"]
+    return "\n".join(texts)

@@ -16,7 +16,7 @@ Record = dict[str, Any]
 
 def _from_version_1(content: Record, extras: Record) -> None:
     spaces = {"channels": None, "open_observations": False, "open_rewards": False}
-    index = {"key_columns": [], "step_codes": None, "step_values": None, "step_type": ""}
+    index: Record = {"key_columns": [], "step_codes": None, "step_values": None, "step_type": ""}
     added: dict[str, Record] = {
         "model": {**spaces, "cost": None, "first_unseen": False},
         "policy": spaces,

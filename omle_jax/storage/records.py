@@ -199,7 +199,7 @@ def _episodes(record: Record) -> Episodes:
     spaces, ragged = _read_spaces(record), record["end_to_end"]
     steps = _checked(record, "steps", "iu", (None,), 0)
     count = len(steps)
-    acted = (int(steps.sum()),) if ragged else (count, record["actions"].shape[-1])
+    acted: Any = (int(steps.sum()),) if ragged else (count, record["actions"].shape[-1])
     shown = (acted[0] + count,) if ragged else (count, acted[1] + 1)
     sizes = np.array([len(own) for _, own in spaces.channels or ()] or len(spaces.observations))
     levels = [len(own.levels or ()) for own in spaces.covariates or ()]

@@ -106,7 +106,7 @@ def read_episodes(
     if step is not None and wide is not None:
         raise ValueError("a wide table's columns are its steps; leave out step= or wide=")
     is_column = isinstance(episode, tuple) and episode in getattr(source, "columns", ())
-    key = [episode] if is_column else _listed(episode)
+    key: Any = [episode] if is_column else _listed(episode)
     driving = _driving(covariates, known)
     waves, observed, roles = _variables(wide, _listed(observation), roles, driving, known)
     if known:
@@ -231,7 +231,7 @@ def _as_known(
 def _known_labels(known: Spaces | None, observed: list[Hashable]) -> dict[Hashable, Labels | None]:
     """The labels that `like=` has for each observed column."""
     if known is None or (known.channels is None and len(observed) == 1):
-        return dict.fromkeys(observed, known and known.observations)
+        return dict.fromkeys(observed, known.observations if known else None)
     if known.channels is None:
         return {name: cells.part(known.observations, at) for at, name in enumerate(observed)}
     return {name: own for name, (_, own) in zip(observed, known.channels, strict=True)}
@@ -305,8 +305,8 @@ def _observations(
     if len(columns) > 1 and len(columns[0].codes) == len(table.ids) > 1:
         said = "every episode has one row; if its columns are waves, pass them as wide="
         columns[0].table.doubts.append(said)
-    seen, joint = cells.read_labels(columns, "observation", known.observations if known else None)
-    return seen, None, Spaces(joint, range(1))
+    index, joint = cells.read_labels(columns, "observation", known.observations if known else None)
+    return index, None, Spaces(joint, range(1))
 
 
 def _covariates(
@@ -398,7 +398,9 @@ def _episodes(
     spaces = dataclasses.replace(
         spaces, actions=actions, rewards=values, ends=ends, covariates=described
     )
-    index = dataclasses.replace(table.names, codes=spread(np.int32(table.names.codes), -1))
+    index = dataclasses.replace(
+        table.names, codes=spread(np.asarray(table.names.codes, np.int32), -1)
+    )
     return Episodes.from_rows(rows, steps, endings, spaces, encode_ids(table.ids), index)
 
 

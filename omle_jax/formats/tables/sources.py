@@ -368,7 +368,7 @@ def _levels(cells: pd.Series) -> list[Any] | None:
     return [level for level in dict.fromkeys(_plain_values(levels)) if level is not None]
 
 
-def _refuse_totals(last: Iterable[Any], times: Callable[[str], int], table: Table) -> None:
+def _refuse_totals(last: Iterable[Any], times: Callable[[str], Any], table: Table) -> None:
     """Refuse a last row that opens with a word such as Total, unless that is a label elsewhere."""
     cell = next((cell for cell in last if plain(cell) is not None), "")
     if folded(cell).rstrip(":") in _TOTALS and times(cell) <= 1:
