@@ -9,7 +9,7 @@ import pytest
 from logs import read
 
 import omle_jax as om
-from omle_jax.formats.tables.writer import write_csv
+from omle_jax.formats.atomic import write_csv
 
 START, MOVE = np.array([0.6, 0.4]), np.array([[0.8, 0.2], [0.3, 0.7]])
 SHOW = np.array([[0.9, 0.1, 0], [0.2, 0.8, 0]])

@@ -16,8 +16,13 @@ from omle_jax.cli import pictures
 from omle_jax.cli.sources import label_named, label_text, open_model, open_source
 from omle_jax.cli.terminal import Result, facts, grid
 from omle_jax.data.episodes import Episodes
-from omle_jax.formats.atomic import check_replaceable, claimed_folder, opens_with, replacing
-from omle_jax.formats.tables.writer import write_csv
+from omle_jax.formats.atomic import (
+    check_replaceable,
+    claimed_folder,
+    opens_with,
+    replacing,
+    write_csv,
+)
 from omle_jax.model.core import channels_of
 from omle_jax.model.entries import entries_frame
 from omle_jax.model.pomdp import POMDP

@@ -1,4 +1,4 @@
-"""Writing safely: a file all at once or not at all, and a folder for one process at a time."""
+"""Writing safely: a file whole or not at all, a folder by one process, and text as text."""
 
 import contextlib
 import errno
@@ -9,6 +9,7 @@ import re
 import secrets
 import stat
 import time
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -120,3 +121,21 @@ def strict_json(value: Any) -> str:
     """One line of JSON that every parser reads, with null for each number that is not finite."""
     lenient = json.dumps(value, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
     return json.dumps(json.loads(lenient, parse_constant=lambda _: None))
+
+
+def write_csv(frame: Any, path: Path) -> None:
+    """Write a DataFrame as UTF-8 that a spreadsheet opens without running any of it."""
+    import pandas as pd
+
+    def inert(cell: Any) -> Any:
+        text = unicodedata.normalize("NFKC", cell) if isinstance(cell, str) else ""
+        first = next((sign for sign in text if unicodedata.category(sign)[0] not in "CZ"), "")
+        return f"'{cell}" if first in ("=", "+", "-", "@") else cell
+
+    frame = frame.rename(columns=inert)
+    for place, dtype in enumerate(frame.dtypes):
+        if dtype.kind not in "biufmM":  # As objects, so that whole numbers stay whole by blanks.
+            frame.isetitem(place, pd.Series(map(inert, frame.iloc[:, place]), frame.index, object))
+    with replacing(path) as file:
+        # A cell is quoted if it holds a character of the line end, so that has both.
+        frame.to_csv(file, index=False, lineterminator="\r\n")

@@ -22,9 +22,7 @@ _MARKS = {"na", "n/a", "nan", "null", "<na>", "#n/a", ".", "-", "?"}
 _NEARLY_NUMERAL = re.compile(r"\([\d.,]+\)|[\d.,]+-|[+-]?\d+([.,'\s]\d+)+|#[A-Z/0]+[!?]?")
 _WHOLE_ID = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.0*)?|-?[0-9](\.[0-9]+)?[eE][+-][0-9]{2}")
 _AS_LABELS = 'pass distribution="categorical" to keep the cells as labels'
-_NO_NUMBER = (
-    '; name it in missing= if it means not observed, or pass decimal="," if that is its mark'
-)
+_NO_NUMBER = '; name it in missing= if it means not observed, or pass decimal="." or decimal=","'
 
 
 def presumed_distribution(column: Column) -> str:
