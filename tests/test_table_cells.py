@@ -133,6 +133,8 @@ def test_an_encoding_is_given_and_not_guessed():
         ("id;y\n1;a\n1.000;b\n", "line 3.*'1.000' is ambiguous"),
         ("id,y\nAnn Lee,a\nann\xa0lee,a\n", "line 3.*two episodes"),
         ("id,y\n1,a\n１,b\n", "line 3.*two episodes"),
+        ("id,y\n1,2\nSubtotal,2\n2,3\n", "line 3.*a row of totals"),
+        ("id,y\n" + "".join(f"1,{n}.5%\n" for n in range(20)), "'0.5%' is not a finite number"),
         ("id,y\n1,a\nNA,b\n", "line 3.*'NA' stands among numbered episodes"),
         (pd.DataFrame({"id": 1, "y": [1, "n/a"]}), "row 1.*'n/a' stands among numbers"),
         (pd.DataFrame({"id": [1, 1, "Total"], "y": 1}), "row 2.*a row of totals"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from omle_jax.formats.tables.columns import Column, folded, number, spaced
+from omle_jax.formats.tables.columns import TOTALS, Column, folded, number, spaced
 from omle_jax.model.bins import bin_labels, intervals
 from omle_jax.model.emissions import KINDS, default_distribution
 from omle_jax.model.spaces import Covariate, Labels, as_reward_values, nearest_reward, show
@@ -20,6 +20,7 @@ _ALWAYS_LABELS, _FEW = 4, 12  # distinct numbers
 _MANY_COMBINATIONS = 50
 _MARKS = {"na", "n/a", "nan", "null", "<na>", "#n/a", ".", "-", "?"}
 _NEARLY_NUMERAL = re.compile(r"\([\d.,]+\)|[\d.,]+-|[+-]?\d+([.,'\s]\d+)+|#[A-Z/0]+[!?]?")
+_WITH_UNIT = re.compile(r"[$€£¥<>(]? ?[+-]?\d[\d.,' ]*([a-zA-Z%€)-]{0,3})")
 _WHOLE_ID = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.0*)?|-?[0-9](\.[0-9]+)?[eE][+-][0-9]{2}")
 _AS_LABELS = 'pass distribution="categorical" to keep the cells as labels'
 _NO_NUMBER = '; name it in missing= if it means not observed, or pass decimal="." or decimal=","'
@@ -29,7 +30,7 @@ def presumed_distribution(column: Column) -> str:
     """What a column of observations is where the user has not said."""
     known = np.isfinite(column.numbers)
     odd = [column.numerals[at] for at in np.flatnonzero(~known)]
-    nearly = sum(bool(_NEARLY_NUMERAL.fullmatch(text)) for text in odd)
+    nearly = sum(bool(_WITH_UNIT.fullmatch(text)) for text in odd)
     if column.levels or known.sum() + nearly <= max(_ALWAYS_LABELS, 2 * (len(odd) - nearly)):
         return "categorical"
     # Numbers that are written in some other way count too, and are refused as they are read.
@@ -67,6 +68,11 @@ def read_covariate(
         used = column.levels and [level for level in column.levels if level in column.values]
         column = as_labels(dataclasses.replace(column, levels=used), as_written, False)
     indices, levels = read_labels([column], "covariate", known and known.levels)
+    if not (known or as_written) and len(levels) > max(_FEW, len(indices) / 4):
+        raise ValueError(
+            f"{column.place()} has {len(levels):,} levels in {len(indices):,} rows, too many for a "
+            "covariate; give it as a number, or group its levels"
+        )
     return np.where(indices < 0, np.nan, indices), levels
 
 
@@ -224,6 +230,8 @@ def _as_names(column: Column, as_written: bool) -> Column:
     column = _respelled(column, whole)
     if not as_written:
         _refuse_twins(column, "episodes")
+        totals = [bool(TOTALS.fullmatch(folded(name))) for name in column.values]
+        column.refuse(column.where(totals), "{cell} seems to open a row of totals; delete the row")
         odd = [folded(text) for text in texts if number(text) is None]
         if len(odd) == 1 < len(column.values) and odd[0] in (*_MARKS, folded(column.name)):
             said = "{cell} stands among numbered episodes; name the episode, or delete the row"

@@ -1,5 +1,6 @@
 """A table's column, whatever it was read from, and the numbers that its cells spell."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -15,6 +16,8 @@ import numpy as np
 import pandas as pd
 
 from omle_jax.model.spaces import as_label
+
+TOTALS = re.compile(r"((grand |sub)?totals?|sum|mean|average)( ?[:(].*)?")
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\u200b\u200e\u200f\u2060\ufeff\xad"))
 # No leading zeros: `007` is a name, and is not `7`.
@@ -155,7 +158,8 @@ class Column:
     def numbers(self) -> np.ndarray:
         """The number that each value is, or spells; NaN for other values."""
         if set(map(type, self.values)) <= {int, float, bool}:
-            return np.array(self.values, float)
+            with contextlib.suppress(OverflowError):
+                return np.array(self.values, float)
         return np.array([float(t) if _FLOAT.fullmatch(t) else math.nan for t in self.numerals])
 
     def as_numbers(self, cure: str = "") -> np.ndarray:

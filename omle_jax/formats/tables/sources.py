@@ -17,12 +17,11 @@ import numpy as np
 import pandas as pd
 from pandas.io.common import get_handle
 
-from omle_jax.formats.tables.columns import Column, Table, folded, plain
+from omle_jax.formats.tables.columns import TOTALS, Column, Table, folded, plain
 from omle_jax.model.spaces import show
 
 _SEPARATORS = ",\t;|"
 _HEADER_WITHIN = 100  # lines
-_TOTALS = ("total", "totals", "grand total", "sum")
 _KINDS = {".parquet": "Parquet", ".pq": "Parquet", ".dta": "Stata"}
 _KINDS |= dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "Excel")
 _STATA_MISSING = 2_147_483_621  # the first of the codes that stand for .a to .z
@@ -371,7 +370,7 @@ def _levels(cells: pd.Series) -> list[Any] | None:
 def _refuse_totals(last: Iterable[Any], times: Callable[[str], Any], table: Table) -> None:
     """Refuse a last row that opens with a word such as Total, unless that is a label elsewhere."""
     cell = next((cell for cell in last if plain(cell) is not None), "")
-    if folded(cell).rstrip(":") in _TOTALS and times(cell) <= 1:
+    if TOTALS.fullmatch(folded(cell)) and times(cell) <= 1:
         raise ValueError(
             f"{table.name}, {table.row_name(-1)}: {cell!r} seems to open a row of totals; delete "
             "the row, or if it is data, spell that cell otherwise"

@@ -101,6 +101,8 @@ def in_step_order(
     column: Column, form: str | None, owner: np.ndarray, ids: list[Any], gaps: str, acts: bool
 ) -> Timeline:
     """Each episode's rows by their steps, which must be evenly spaced but for `gaps`."""
+    if not isinstance(form, str | None):
+        raise ValueError(f'step_format= must be a text such as "%b-%y", not {form!r}')
     column.refuse(column.codes < 0, "the step is missing")
     scale, own = _scale(column, form, owner)
     order = np.lexsort((scale.ticks, owner))
@@ -137,7 +139,8 @@ def in_step_order(
     if (closest := jumps[~opens].min(initial=2**62)) > 3:
         refuse(
             ~opens,
-            f"{gap}, and no two rows are so close; round the steps to their waves, or {renumber}",
+            f"{gap}, and no two rows are so close; round the steps to their waves, give "
+            f"step_format= if they are dates, or {renumber}",
         )
     if acts:
         refuse(
@@ -255,15 +258,18 @@ def _scale(column: Column, form: str | None, owner: np.ndarray) -> tuple[_Scale,
     if form == "number":
         return scale, own
     texts = column.numerals if ticks.dtype.kind == "f" else own.astype(str).tolist()
-    for pattern, packed_form in _PACKED.items():
-        if all(map(re.compile(pattern).fullmatch, texts)):
-            dates = _parsed(texts, packed_form)
-            if (
-                not dates.hasnans
-                and (dates.strftime(packed_form).astype(float) == column.numbers).all()
-            ):
-                return _dates(column, owner, dates, dates, _speller(packed_form)), own
-    return scale._replace(carries=_carries(column, texts)), own
+    packed_form = next(
+        (f for p, f in _PACKED.items() if all(map(re.compile(p).fullmatch, texts))), ""
+    )
+    dates = _parsed(texts, packed_form) if packed_form else None
+    if dates is None or (dates.strftime(packed_form).astype(float) != column.numbers).any():
+        return scale._replace(carries=_carries(column, texts)), own
+    # What never passes April may be quarters or terms.
+    year = dates.year.to_numpy()[column.codes] * (
+        "%d" not in packed_form and dates.month.max() <= 4
+    )
+    scale = _dates(column, owner, dates, dates, _speller(packed_form))
+    return scale._replace(carries=lambda before, after: year[before] != year[after]), own
 
 
 def _carries(column: Column, texts: list[str]) -> Callable[[np.ndarray, np.ndarray], Any]:
@@ -294,7 +300,9 @@ def _carries(column: Column, texts: list[str]) -> Callable[[np.ndarray, np.ndarr
             return np.zeros(len(after), bool)
         # A count starts again from 1, and a clock skips 40 to the next hour.
         near = [(left > 0) & (left <= 3 * within.min()) for left in (minor[after], distance - 40)]
-        rolls = (major[before] > 0) & (minor[before] > 0) & (major[after] == major[before] + 1)
+        rolls = (
+            (major[before] > 0) & (minor[after] < minor[before]) & (major[after] > major[before])
+        )
         return rolls & (near[0] | (near[1] & clock))
 
     return carries
