@@ -22,8 +22,12 @@ class Block {
 
   // How many episodes of so many turns make a block.
   int width_for(Size turns) const {
-    if (loops_.tiled) return static_cast<int>(std::clamp<Size>(8 * task_->shape->actions, 66, 132));
-    return static_cast<int>(std::clamp<Size>(kBlockBytes / turn_bytes() / turns, 8, 64));
+    const Size shared = 8 * task_->shape->actions, fitting = kBlockBytes / turn_bytes() / turns;
+    if (loops_.style == Style::kTiles)
+      return int(std::clamp<Size>(shared, 66, rows.in_place ? 264 : 132));
+    if (loops_.style == Style::kRuns)
+      return int(std::clamp<Size>(16 * fitting, std::min<Size>(shared, 128), 128));
+    return int(std::clamp<Size>(fitting, 8, 64));
   }
 
   // Fills `scores` for some episodes, which come longest first.
@@ -31,15 +35,15 @@ class Block {
     const Size row = loops_.row, lanes = loops_.lanes, group = loops_.group;
     episodes_ = episodes, cuts_.clear(), saved_.clear();
     grow(messages_, count * row), grow(scores, count * group), grow(weights, count * group);
-    largest_.assign(count * lanes, 0);
+    largest_.assign(count * lanes, 0), shifts_.assign(count * group, 0);
     for (Cut cut{0, 0, count, 0}; cut.width > 0;) {
-      const Size most =
-          std::max<Size>((loops_.tiled ? 4 : 1) * kSegmentBytes / turn_bytes() / cut.width, 8);
+      const Size most = std::max<Size>(
+          (loops_.style == Style::kAlone ? 1 : 4) * kSegmentBytes / turn_bytes() / cut.width, 8);
       cut.end = std::min<Size>(cut.begin + most, episodes[0].turns);
       int going = 0;
       while (going < cut.width && episodes[going].turns > cut.end) ++going;
       cuts_.push_back(cut);
-      const Segment<Real> segment = run_forward(cut, going);
+      const Segment<Real> segment = run_forward(cut, going, true);
       if (cut.begin == 0) earlier_.assign(going * group, 0);
       for (Size at = 0; cut.begin > 0 && at < (cut.width - going) * group; ++at) {
         scores[going * group + at] += static_cast<Real>(kLog2 * earlier_[going * group + at]);
@@ -56,9 +60,10 @@ class Block {
   void backward() {
     for (auto cut = cuts_.rbegin(); cut != cuts_.rend(); ++cut) {
       const Segment<Real> segment =
-          cut == cuts_.rbegin() ? view(*cut) : run_forward(*cut, cut->width);
+          cut == cuts_.rbegin() ? view(*cut) : run_forward(*cut, cut->width, false);
       loops_.backward(segment, cut->begin == 0 ? rows.initial_gradient.data() : nullptr);
-      if (loops_.tiled && task_->gradient.initial) add_outer_products(segment);
+      if (loops_.style == Style::kTiles && task_->gradient.initial) add_outer_products(segment);
+      if (task_->by_evidence) write_posteriors(*cut);
       summed_ += Size{segment.count} * segment.width;
       const Size entries = rows.transposes.size() + rows.emissions.values.size();
       if (summed_ > std::max(kSummed, 16 * entries / loops_.row)) {
@@ -66,6 +71,9 @@ class Block {
       }
     }
   }
+
+  // What `scores` lack, since each step's evidence was divided by its largest entry.
+  double shift(Size i, Size model) const { return shifts_[i * loops_.group + model]; }
 
   // Whether an episode's scales and, after `backward`, its messages are all below a limit.
   bool below(Real limit, int i, Size model) const {
@@ -83,13 +91,16 @@ class Block {
   }
 
   Size bytes() const {
-    return sizeof(Real) * (2 * beliefs_.size() + saved_.size() + 4 * rows.transposes.size());
+    return sizeof(Real) *
+           (2 * beliefs_.size() + evidence_.size() + 2 * rows.emissions.values.size() +
+            saved_.size() + 4 * rows.transposes.size());
   }
 
  private:
   static constexpr Size kBlockBytes = 1 << 15, kSegmentBytes = 1 << 22;
   static constexpr Size kSummed = 1 << 13;  // items in a running sum
   static constexpr int kProducts = 64;      // items whose rows stay in the fastest cache
+  static constexpr Size kPiece = 64;        // turns of evidence that are laid out at a time
 
   // A segment: its turns, its episodes, and where the beliefs before it are saved.
   struct Cut {
@@ -98,17 +109,23 @@ class Block {
     Size saved;
   };
 
-  Size turn_bytes() const { return channels_ * (2 * loops_.row * sizeof(Real) + 16); }
+  Size turn_bytes() const {
+    return channels_ * ((task_->evidence ? 3 : 2) * loops_.row * sizeof(Real) + 16);
+  }
 
   Segment<Real> view(const Cut& cut) {
     return {int(task_->shape->states),
             loops_.row,
             cut.width,
             int(schedule_.stages.size()),
+            rows.matrices.size,
+            rows.in_place ? task_->shape->states : loops_.row,
             schedule_.stages.data(),
             schedule_.matrix.data(),
             schedule_.emission.data(),
             schedule_.order.data(),
+            schedule_.run_ends.data(),
+            evidence_.data(),
             beliefs_.data(),
             predictions_.data(),
             scales_.data(),
@@ -118,20 +135,21 @@ class Block {
             scores.data(),
             exponents_.data(),
             largest_.data(),
-            rows.matrices.values.data(),
-            rows.transposes.data(),
+            rows.values(),
+            rows.in_place ? nullptr : rows.transposes.data(),
             rows.emissions.values.data(),
-            rows.matrices.gradients.data(),
+            rows.gradients(),
             rows.emissions.gradients.data()};
   }
 
-  Segment<Real> run_forward(const Cut& cut, int going) {
+  Segment<Real> run_forward(const Cut& cut, int going, bool scoring) {
     const Size items = (cut.end - cut.begin) * channels_ * cut.width, row = loops_.row;
     grow(beliefs_, (items + cut.width) * row), grow(predictions_, items * row),
         grow(scales_, items * loops_.group);
     exponents_.assign(cut.width * loops_.lanes, 0);
     schedule_.plan(*task_, rows, episodes_, cut.width, cut.begin, cut.end);
-    if (loops_.tiled) schedule_.sort_stages(rows.matrices.keys.size());
+    if (loops_.style != Style::kAlone) schedule_.sort_stages(rows.places());
+    if (task_->evidence) read_evidence(cut, scoring);
     const Segment<Real> segment = view(cut);
     const bool first = cut.begin == 0;
     loops_.forward(segment, first ? rows.initial.data() : &saved_[cut.saved], first ? 0 : row,
@@ -139,14 +157,57 @@ class Block {
     return segment;
   }
 
+  // Calls `visit(i, turn, turns, rows)` for each piece of each episode of a segment. The rows of
+  // its evidence are `turn_size(cut)` apart.
+  template <class Visit>
+  void each_piece(const Cut& cut, Visit visit) {
+    for (Size i = 0; i < cut.width; ++i) {
+      const Size end = std::min<Size>(cut.end, episodes_[i].turns);
+      for (Size turn = cut.begin; turn < end; turn += kPiece) {
+        const Size item = ((turn - cut.begin + 1) * channels_ - 1) * cut.width + i;
+        visit(i, turn, int(std::min(kPiece, end - turn)), &evidence_[item * loops_.row]);
+      }
+    }
+  }
+  Size turn_size(const Cut& cut) const { return channels_ * cut.width * loops_.row; }
+
+  void read_evidence(const Cut& cut, bool scoring) {
+    const Shape& shape = *task_->shape;
+    const Size group = loops_.group;
+    grow(evidence_, (cut.end - cut.begin + 3) * turn_size(cut));  // `transpose` rounds up
+    lines_.assign(loops_.row * kPiece, 0);
+    each_piece(cut, [&](Size i, Size turn, int turns, Real* evidence) {
+      for (Size m = 0; m < group; ++m) {
+        const Size at = task_->evidence_at(std::min(m, task_->models - 1), episodes_[i].index);
+        const double shift =
+            loops_.exponentiate(task_->evidence + at + turn, shape.evidence_line, int(shape.states),
+                                turns, &lines_[m * kPiece], group * kPiece);
+        if (scoring) shifts_[i * group + m] += shift;
+      }
+      loops_.transpose(lines_.data(), kPiece, loops_.row, turns, evidence, turn_size(cut));
+    });
+  }
+
+  void write_posteriors(const Cut& cut) {
+    const Shape& shape = *task_->shape;
+    each_piece(cut, [&](Size i, Size turn, int turns, const Real* posteriors) {
+      loops_.transpose(posteriors, turn_size(cut), turns, loops_.row, lines_.data(), kPiece);
+      for (Size m = 0; m < task_->models; ++m) {
+        Real* to = task_->by_evidence + task_->evidence_at(m, episodes_[i].index) + turn;
+        for (Size s = 0; s < shape.states; ++s)
+          std::copy_n(&lines_[(s * loops_.group + m) * kPiece], turns,
+                      to + s * shape.evidence_line);
+      }
+    });
+  }
+
   void add_outer_products(const Segment<Real>& segment) {
-    schedule_.each_matrix(
-        rows.matrices.keys.size(), [&](int place, const std::int32_t* items, int count) {
-          for (int at = 0; at < count; at += kProducts) {
-            loops_.add_outer_products(segment, items + at, std::min(kProducts, count - at),
-                                      rows.matrices.gradient(place));
-          }
-        });
+    schedule_.each_matrix(rows.places(), [&](int place, const std::int32_t* items, int count) {
+      for (int at = 0; at < count; at += kProducts) {
+        loops_.add_outer_products(segment, items + at, std::min(kProducts, count - at),
+                                  rows.gradients() + place * rows.matrices.size);
+      }
+    });
   }
 
   const Task<Real>* task_;
@@ -156,6 +217,8 @@ class Block {
   Schedule<Real> schedule_;
   std::vector<Cut> cuts_;
   std::vector<double> earlier_;  // the exponents of the segments so far
+  std::vector<double> shifts_;
+  Buffer<Real> evidence_, lines_;
   Buffer<Real> beliefs_, predictions_, scales_, saved_, messages_, exponents_, largest_;
 };
 

@@ -18,11 +18,11 @@ using Output = ffi::Result<ffi::AnyBuffer>;
 
 struct InstructionSet {
   const char* name;
-  Loops<float> (*floats)(Size, Size);
-  Loops<double> (*doubles)(Size, Size);
+  Loops<float> (*floats)(Size, Size, Style);
+  Loops<double> (*doubles)(Size, Size, Style);
 
-  Loops<float> loops(float, Size states, Size models) const { return floats(states, models); }
-  Loops<double> loops(double, Size states, Size models) const { return doubles(states, models); }
+  auto chooser(float) const { return floats; }
+  auto chooser(double) const { return doubles; }
 };
 
 // The widest that the processor has, unless OMLE_KERNEL names a narrower one.
@@ -51,9 +51,24 @@ constexpr Size kKeptBytes = 1 << 25;  // of a thread's memory, between calls
 struct Call {
   Shape shape;
   Size sets, table_sets, models, episodes;
-  Input initial, first, transition, emission, first_codes, symbols, actions, steps, weights;
-  Input totals, scores, by_initial, by_first, by_transition, by_emission;
+  Input initial, first, transition, emission, evidence, first_codes, symbols, actions, steps,
+      weights;
+  Input totals, scores, by_initial, by_first, by_transition, by_emission, by_evidence;
 };
+
+// Short rows take tiles too if their transitions are not worth laying out, and runs if enough
+// episodes share each one.
+template <class Real>
+Loops<Real> loops_for(const Call& call) {
+  const Shape& shape = call.shape;
+  const auto choose = kInstructions.chooser(Real{});
+  const Loops<Real> loops = choose(shape.states, call.models, Style::kAlone);
+  const Size length = call.actions.dimensions()[2], steps = call.episodes * length;
+  if (seldom_used(shape, steps, 8)) return choose(shape.states, call.models, Style::kTiles);
+  const bool shared =
+      call.episodes >= 4 * shape.actions && steps_to_merge(shape, loops, length, steps) == 0;
+  return shared ? choose(shape.states, call.models, Style::kRuns) : loops;
+}
 
 // Appends the tasks of one group of models, as shares of equal work, and returns that work. The
 // shares follow from the sizes alone, so the result does not depend on the number of threads.
@@ -65,10 +80,12 @@ Size add_shares(Task<Real> task, const Loops<Real>& loops, Size groups,
   const Size count = task.end, stride = count / kSampled + 1, vectors = loops.row / loops.lanes;
   Size steps = 0, shares = 1;
   for (Size n = 0; n < count; n += stride) steps += cost(n);
-  const Size work =
-      steps * stride * (3 * shape.states * vectors + (20 + 10 * vectors) * shape.channels.size());
-  // Each share lays out the tables for itself, so the shares grow in size as well as in number.
-  const Size setup = 200 * task.models * shape.size();
+  const Size work = steps * stride *
+                    (3 * shape.states * vectors +
+                     (20 + 10 * vectors) * (shape.channels.size() + (task.evidence ? 2 : 0)));
+  // Each share has a gradient of its own and may lay out the tables, so the shares grow in size as
+  // well as in number.
+  const Size setup = (loops.style == Style::kTiles ? 4 : 50) * task.models * shape.size();
   while (shares < kMostShares &&
          2 * shares * std::max(setup, shares * groups * kLeastShare) <= work)
     shares *= 2;
@@ -91,7 +108,7 @@ ffi::Error run(ffi::ThreadPool& pool, const Call& call) {
                               data(call.by_emission)};
   const bool wants_gradient = call.by_initial.element_count() > 0,
              wants_scores = call.scores.element_count() > 0;
-  const Loops<Real> loops = kInstructions.loops(Real{}, shape.states, call.models);
+  const Loops<Real> loops = loops_for<Real>(call);
   const Size groups = (call.models + loops.group - 1) / loops.group, count = call.episodes;
   const Size weighted = call.weights.dimensions()[1];
 
@@ -116,21 +133,23 @@ ffi::Error run(ffi::ThreadPool& pool, const Call& call) {
       task.weight_stride = weighted > 1 ? count : 0;
       if (wants_scores) task.scores = data(call.scores) + model * count, task.score_stride = count;
       if (wants_gradient) task.gradient = gradient.from(shape, model);
+      if (const Size size = shape.states * shape.evidence_line; size > 0) {
+        task.evidence = data(call.evidence) + (call.table_sets > 1 ? model : m) * size;
+        if (wants_gradient) task.by_evidence = data(call.by_evidence) + model * size;
+      }
       work += add_shares(task, loops, groups, tasks);
       owners.resize(tasks.size(), model);
     }
   }
 
-  std::vector<std::vector<Real>> spares(tasks.size());
+  std::vector<std::unique_ptr<Real[]>> spares(tasks.size());
   const Size helpers =
       work < kLeastForThreads ? 0 : std::min<Size>(pool.num_threads(), tasks.size()) - 1;
   const bool succeeded = run_all(pool, helpers, tasks.size(), [&](Size index) {
     Task<Real>& task = tasks[index];
     if (wants_gradient && task.begin > 0) {
-      spares[index].resize(task.models * shape.size());
-      task.gradient = Tables<Real>::within(spares[index].data(), shape, task.models);
-    } else if (wants_gradient) {
-      task.gradient.zip(task.gradient, shape, task.models, [](Real& entry, Real) { entry = 0; });
+      spares[index].reset(new Real[task.models * shape.size()]);
+      task.gradient = Tables<Real>::within(spares[index].get(), shape, task.models);
     }
     static thread_local std::unique_ptr<Worker<Real>> kept;
     auto worker = kept ? std::move(kept) : std::make_unique<Worker<Real>>();
@@ -143,7 +162,7 @@ ffi::Error run(ffi::ThreadPool& pool, const Call& call) {
   for (std::size_t index = 0; index < tasks.size(); ++index) {
     const Task<Real>& task = tasks[index];
     for (Size m = 0; m < task.models; ++m) totals[owners[index] + m] += task.totals[m];
-    if (spares[index].empty()) continue;
+    if (!spares[index]) continue;
     gradient.from(shape, owners[index])
         .zip(task.gradient, shape, task.models, [](Real& sum, Real part) { sum += part; });
   }
@@ -190,6 +209,11 @@ bool consistent(const Call& c) {
                     c.models) &&
          are_tables(c.by_initial, c.by_first, c.by_transition, c.by_emission, c.sets,
                     c.by_initial.element_count() ? c.models : 0) &&
+         (s.evidence_line == 0 ||
+          (is(c.evidence, real, {c.table_sets, c.models, s.states, c.episodes, length + 1}) &&
+           is(c.by_evidence, real,
+              {c.sets, c.by_initial.element_count() ? c.models : 0, s.states, c.episodes,
+               length + 1}))) &&
          is(c.first_codes, integer, {c.sets, c.episodes, channels}) &&
          is(c.symbols, integer, {c.sets, c.episodes, length, channels}) &&
          is(c.actions, integer, {c.sets, c.episodes, length}) &&
@@ -202,33 +226,37 @@ bool consistent(const Call& c) {
 
 ffi::Error likelihood(ffi::ThreadPool pool, ffi::Span<const Size> first_channels,
                       ffi::Span<const Size> channels, Input initial, Input first, Input transition,
-                      Input emission, Input first_codes, Input symbols, Input actions, Input steps,
-                      Input weights, Output totals, Output scores, Output by_initial,
-                      Output by_first, Output by_transition, Output by_emission) {
+                      Input emission, Input evidence, Input first_codes, Input symbols,
+                      Input actions, Input steps, Input weights, Output totals, Output scores,
+                      Output by_initial, Output by_first, Output by_transition, Output by_emission,
+                      Output by_evidence) {
   const auto f = first.dimensions(), t = transition.dimensions(), e = emission.dimensions(),
              a = actions.dimensions();
   if (f.size() == 4 && t.size() == 6 && e.size() == 7 && a.size() == 3) {
-    const Call call{{f[2], f[3], t[2], t[3], e[2], e[3], e[4], e[6],
-                     read_channels(first_channels, f[3]), read_channels(channels, e[6])},
-                    a[0],
-                    f[0],
-                    f[1],
-                    a[1],
-                    initial,
-                    first,
-                    transition,
-                    emission,
-                    first_codes,
-                    symbols,
-                    actions,
-                    steps,
-                    weights,
-                    *totals,
-                    *scores,
-                    *by_initial,
-                    *by_first,
-                    *by_transition,
-                    *by_emission};
+    const Call call{
+        {f[2], f[3], t[2], t[3], e[2], e[3], e[4], e[6], read_channels(first_channels, f[3]),
+         read_channels(channels, e[6]), evidence.element_count() ? a[1] * (a[2] + 1) : 0},
+        a[0],
+        f[0],
+        f[1],
+        a[1],
+        initial,
+        first,
+        transition,
+        emission,
+        evidence,
+        first_codes,
+        symbols,
+        actions,
+        steps,
+        weights,
+        *totals,
+        *scores,
+        *by_initial,
+        *by_first,
+        *by_transition,
+        *by_emission,
+        *by_evidence};
     if (consistent(call))
       return first.element_type() == ffi::F32 ? run<float>(pool, call) : run<double>(pool, call);
   }
@@ -248,10 +276,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(omle_likelihood, omle::likelihood,
         .Attr<xla::ffi::Span<const omle::Size>>("first_channels")
         .Attr<xla::ffi::Span<const omle::Size>>("channels")
         .Arg<omle::Input>().Arg<omle::Input>().Arg<omle::Input>().Arg<omle::Input>()  // tables
+        .Arg<omle::Input>()                                                           // evidence
         .Arg<omle::Input>().Arg<omle::Input>().Arg<omle::Input>().Arg<omle::Input>()  // episodes
         .Arg<omle::Input>()                                                           // weights
         .Ret<omle::Input>().Ret<omle::Input>()                                        // totals, scores
-        .Ret<omle::Input>().Ret<omle::Input>().Ret<omle::Input>().Ret<omle::Input>());
+        .Ret<omle::Input>().Ret<omle::Input>().Ret<omle::Input>().Ret<omle::Input>()  // gradient
+        .Ret<omle::Input>());
 // clang-format on
 
 #pragma GCC visibility pop

@@ -12,12 +12,16 @@ namespace omle {
 
 // fraction × 2^(512 × exponent). So coarse an exponent seldom changes, which keeps sums cheap.
 struct Wide {
-  double fraction;
-  Size exponent;
+  double fraction, exponent;
 
-  Wide(double value = 0, Size power = 0) : fraction(value), exponent(power) {
+  Wide(double value = 0, double power = 0) : fraction(value), exponent(power) {
     while (fraction > 0 && fraction < 0x1p-256) fraction *= 0x1p512, --exponent;
     if (fraction > 0x1p256) fraction *= 0x1p-512, ++exponent;
+  }
+  static Wide exp(double log) {
+    if (!std::isfinite(log)) return std::exp(log);
+    const double power = std::round(log / (512 * kLog2));
+    return {std::exp(std::clamp(log - power * 512 * kLog2, -200.0, 200.0)), power};
   }
   Wide operator*(const Wide& other) const {
     return {fraction * other.fraction, exponent + other.exponent};
@@ -25,14 +29,14 @@ struct Wide {
   void operator+=(const Wide& other) {
     if (other.fraction == 0) return;
     if (fraction == 0) return void(*this = other);
-    const Size top = std::max(exponent, other.exponent);
+    const double top = std::max(exponent, other.exponent);
     *this = {in_units_of(top) + other.in_units_of(top), top};
   }
-  double in_units_of(Size power) const {
+  double in_units_of(double power) const {
     if (exponent == power) return fraction;
-    return std::ldexp(fraction, 512 * static_cast<int>(std::clamp<Size>(exponent - power, -4, 4)));
+    return std::ldexp(fraction, 512 * int(std::fmin(std::fmax(exponent - power, -4), 4)));
   }
-  double log() const { return std::log(fraction) + 512 * kLog2 * static_cast<double>(exponent); }
+  double log() const { return std::log(fraction) + 512 * kLog2 * exponent; }
 };
 
 template <class Real>
@@ -55,7 +59,7 @@ class Exact {
         if (before[s].fraction != 0 && move.fraction != 0) after[t] += before[s] * move * emitted;
       });
       total = 0;
-      for (Size t = 0; t < states; ++t) total += after[t];
+      for (Size t = 0; t < states; ++t) total += after[t] = after[t] * evidence(episode, k, t);
       if (!(total.fraction > 0)) return total.log();
     }
     const double weight = task_.weight(model_, episode);
@@ -74,6 +78,17 @@ class Exact {
  private:
   // The derivative by an entry of 0 can be beyond any float, and 0 times it must still be 0.
   static constexpr double kLargest = std::numeric_limits<Real>::max() * 1e-4;
+
+  Size evidence_at(Size episode, Size stage, Size state) const {
+    return task_.evidence_at(model_, episode) + state * shape_.evidence_line +
+           stage / shape_.channels.size();
+  }
+
+  // It counts at the last stage of each step.
+  Wide evidence(Size episode, Size stage, Size state) const {
+    if (!task_.evidence || (stage + 1) % shape_.channels.size() != 0) return 1;
+    return Wide::exp(task_.evidence[evidence_at(episode, stage, state)]);
+  }
 
   // Calls `visit(s, t, move, emitted, move_at, emitted_at)` for each way through a stage, with
   // the two probabilities and their places in the tables. `move_at` is -1 if the state stays.
@@ -116,6 +131,11 @@ class Exact {
       const Wide* before = &beliefs_[k * states];
       double* by_symbol = k < channels ? sums.first : sums.emission;
       earlier.assign(states, 0);
+      for (Size t = 0; task_.evidence && k % channels == channels - 1 && t < states; ++t) {
+        task_.by_evidence[evidence_at(episode, k, t)] =
+            Real(weighted(before[states + t] * later[t]));
+        later[t] = later[t] * evidence(episode, k, t);
+      }
       each_path(episode, k, [&](Size s, Size t, Wide move, Wide emitted, Size move_at, Size at) {
         const Wide both = before[s] * later[t];
         if (move_at >= 0) sums.transition[move_at] += weighted(both * emitted);

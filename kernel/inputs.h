@@ -27,6 +27,7 @@ struct Channel {
   void columns_of(Size code, std::vector<Size>& result) const {
     result.clear();
     if (code == blank()) return;
+    if (radix[1] * radix[2] == 1) return result.push_back(column + code);
     Size from[3], to[3];
     for (int part = 2; part >= 0; code /= radix[part--]) {
       const Size digit = code % radix[part];
@@ -52,10 +53,12 @@ double probability(const Real* row, const std::vector<Size>& columns) {
 // The sizes of one model's tables:
 //   initial [states], first [states, first_columns], transition [steps, actions, states, states],
 //   emission [emission_steps, emission_actions, origins, states, columns],
+//   evidence [states, episodes, length + 1], or none,
 // where an axis of size 1 is shared, and there are several origins if emissions are by move.
 struct Shape {
   Size states, first_columns, steps, actions, emission_steps, emission_actions, origins, columns;
   std::vector<Channel> first_channels, channels;
+  Size evidence_line;  // its entries for one state
 
   bool by_move() const { return origins > 1; }
   Size longest() const { return std::max(steps, emission_steps); }
@@ -94,6 +97,10 @@ struct Tables {
   Tables from(const Shape& shape, Size model) const {
     return {initial + model * shape.states, first + model * shape.first_size(),
             transition + model * shape.transition_size(), emission + model * shape.emission_size()};
+  }
+
+  void clear(const Shape& shape, Size models) const {
+    zip(*this, shape, models, [](Real& entry, Real) { entry = 0; });
   }
 
   // Calls `visit` on each entry of so many models, together with that of `other`.
@@ -142,8 +149,15 @@ struct Task {
 
   Real* scores;  // likewise, or null
   Size score_stride;
-  Tables<Real> gradient;  // added to, or null
+  Tables<Real> gradient;  // overwritten, or null
   double totals[8];
+
+  const Real* evidence;  // or null
+  Real* by_evidence;     // written for these episodes, or null
+
+  Size evidence_at(Size model, Size episode) const {
+    return model * shape->states * shape->evidence_line + episode * (episodes.length + 1);
+  }
 
   Real weight(Size model, Size episode) const { return weights[model * weight_stride + episode]; }
 

@@ -1,40 +1,53 @@
 // The forward and backward loops, compiled once for each instruction set as namespace OMLE_ISA.
 #include "loops.h"
 
+#include "evidence.h"
 #include "products.h"
 
 namespace omle::OMLE_ISA {
 namespace {
 
-// A row is kCount vectors, or if kTiled any number of chunks of kCount vectors.
-template <class Real, int kLanes, int kGroup, int kCount, bool kTiled>
-struct Kernel : Products<Real, kLanes, kGroup, kCount> {
-  using P = Products<Real, kLanes, kGroup, kCount>;
+// A row is kCount vectors, or any number of them if that is 0.
+template <class Real, int kLanes, int kGroup, int kCount, Style kStyle>
+struct Kernel : Vectors<Real, kLanes, kGroup> {
+  using P = Vectors<Real, kLanes, kGroup>;
+  using Short = ShortRows<Real, kLanes, kGroup, kCount>;
+  using Sorted =
+      std::conditional_t<kStyle == Style::kRuns, Runs<Real, kLanes>, Tiles<Real, kLanes>>;
   using Vector = typename P::Vector;
-  using P::add, P::all, P::load, P::max, P::min, P::spread, P::store, P::kChunk;
+  using P::add, P::all, P::load, P::max, P::min, P::spread, P::store;
 
   // The floor is more than underflow can take from a message, which so stays an upper bound. The
   // cap keeps an untrusted message finite, so that a weight of 0 removes it.
   static constexpr Real kFloor = std::numeric_limits<Real>::min() * Real{0x1p16};
   static constexpr Real kCap = 2 * kTrusted<Real>;
 
-  static OMLE_INLINE Size row_of(const Segment<Real>& g) { return kTiled ? g.row : kChunk; }
+  static OMLE_INLINE Size row_of(const Segment<Real>& g) {
+    return kCount ? kCount * kLanes : g.row;
+  }
 
-  template <bool kMoves, bool kEmits>
-  static OMLE_INLINE void forward_stage(const Segment<Real>& g, Size first, int live) {
+  // The flags are of type bool, or constants.
+  template <class Moves, class Emits, class Observes>
+  static OMLE_INLINE void forward_stage(const Segment<Real>& g, Size first, int live, Moves moves,
+                                        Emits emits, Observes observes) {
     const Size row = row_of(g);
     Real *before = g.beliefs + first * row, *after = before + g.width * row;
-    Real* predicted = !kMoves ? before : kEmits ? g.predictions + first * row : after;
-    if constexpr (kMoves && kTiled)
-      P::multiply_tiles(g, first, live, g.matrices, before, predicted);
+    Real* predicted = !moves ? before : emits || observes ? g.predictions + first * row : after;
+    if constexpr (kStyle != Style::kAlone) {
+      if (moves) Sorted::multiply(g, first, live, g.matrices, before, predicted);
+    }
     for (Size i = 0, at = 0; i < live; ++i, at += row) {
-      const Real* emitted = kEmits ? g.emissions + g.emission[first + i] * row : nullptr;
-      if constexpr (kMoves && !kTiled) {
-        P::multiply(before + at, g.matrices + g.matrix[first + i] * P::kMatrix, g.states,
-                    predicted + at);
+      const Real* emitted = emits ? g.emissions + g.emission[first + i] * row : nullptr;
+      if constexpr (kStyle == Style::kAlone) {
+        if (moves)
+          Short::multiply(before + at, g.matrices + g.matrix[first + i] * Short::kMatrix, g.states,
+                          predicted + at);
       }
       auto mass = [&](Size j) {
-        return kEmits ? load(predicted + at + j) * load(emitted + j) : load(predicted + at + j);
+        Vector value = load(predicted + at + j);
+        if (emits) value *= load(emitted + j);
+        if (observes) value *= load(g.evidence + first * row + at + j);
+        return value;
       };
       Vector total = mass(0);
       for (Size j = kLanes; j < row; j += kLanes) total += mass(j);
@@ -46,37 +59,58 @@ struct Kernel : Products<Real, kLanes, kGroup, kCount> {
     }
   }
 
-  template <bool kMoves, bool kEmits>
-  static OMLE_INLINE void backward_stage(const Segment<Real>& g, Size first, int live) {
+  template <class Moves, class Emits, class Observes>
+  static OMLE_INLINE void backward_stage(const Segment<Real>& g, Size first, int live, Moves moves,
+                                         Emits emits, Observes observes) {
     const Size row = row_of(g);
     Real *before = g.beliefs + first * row, *slopes = g.predictions + first * row;
-    const Real* predicted = kMoves ? slopes : before;
-    Real* earlier = kMoves ? slopes : g.messages;
+    const Real* predicted = moves ? slopes : before;
+    Real* earlier = moves ? slopes : g.messages;
     for (Size i = 0, at = 0; i < live; ++i, at += row) {
-      const Size emission = kEmits ? g.emission[first + i] * row : 0;
+      const Size emission = emits ? g.emission[first + i] * row : 0;
       const Vector scale = spread(g.scales + (first + i) * kGroup);
       const Vector weight = spread(g.weights + i * kGroup);
       Vector largest = load(g.largest + i * kLanes);
       for (Size j = 0; j < row; j += kLanes) {
         Vector message = min((load(g.messages + at + j) + kFloor) * scale, all(kCap));
         largest = max(message, largest);
-        if constexpr (kEmits) {
+        if (observes) message *= load(g.evidence + first * row + at + j);
+        if (emits) {
           add(g.emission_gradients + emission + j, load(predicted + at + j) * weight * message);
           message *= load(g.emissions + emission + j);
         }
+        if (observes)
+          store(g.evidence + first * row + at + j, load(predicted + at + j) * weight * message);
         store(earlier + at + j, message);
-        if constexpr (kMoves && kTiled) store(before + at + j, load(before + at + j) * weight);
+        if (moves && kStyle == Style::kTiles)
+          store(before + at + j, load(before + at + j) * weight);
       }
       store(g.largest + i * kLanes, largest);
-      if constexpr (kMoves && !kTiled) {
-        const Size matrix = g.matrix[first + i] * P::kMatrix;
-        P::add_outer_product(before + at, slopes + at, weight, g.states,
-                             g.matrix_gradients + matrix);
-        P::multiply(slopes + at, g.transposes + matrix, g.states, g.messages + at);
+      if constexpr (kStyle == Style::kAlone) {
+        if (!moves) continue;
+        const Size matrix = g.matrix[first + i] * Short::kMatrix;
+        Short::add_outer_product(before + at, slopes + at, weight, g.states,
+                                 g.matrix_gradients + matrix);
+        Short::multiply(slopes + at, g.transposes + matrix, g.states, g.messages + at);
       }
     }
-    if constexpr (kMoves && kTiled)
-      P::multiply_tiles(g, first, live, g.transposes, slopes, g.messages);
+    if (!moves) return;
+    if constexpr (kStyle == Style::kRuns) Sorted::add_outer_products(g, first, live);
+    if constexpr (kStyle == Style::kTiles) {
+      if (!g.transposes) return Sorted::multiply_across(g, first, live, slopes, g.messages);
+    }
+    if constexpr (kStyle != Style::kAlone)
+      Sorted::multiply(g, first, live, g.transposes, slopes, g.messages);
+  }
+
+  // Calls `run(moves, emits, observes)`, with constants for the flags of the quickest stages.
+  template <class Run>
+  static OMLE_INLINE void specialised(Stage stage, Run run) {
+    constexpr std::true_type yes;
+    constexpr std::false_type no;
+    if (stage.observes) return run(stage.moves, stage.emits, yes);
+    if (!stage.moves) return run(no, yes, no);
+    stage.emits ? run(yes, yes, no) : run(yes, no, no);
   }
 
   static void forward(const Segment<Real>& segment, const Real* start, Size stride, int going) {
@@ -87,13 +121,9 @@ struct Kernel : Products<Real, kLanes, kGroup, kCount> {
         store(g.beliefs + i * row + j, load(start + i * stride + j));
     }
     for (Size k = 0; k < g.count; ++k) {
-      const auto [live, moves, emits] = g.stages[k];
-      if (!moves)
-        forward_stage<false, true>(g, k * g.width, live);
-      else if (emits)
-        forward_stage<true, true>(g, k * g.width, live);
-      else
-        forward_stage<true, false>(g, k * g.width, live);
+      specialised(g.stages[k], [&](auto moves, auto emits, auto observes) OMLE_INLINED {
+        forward_stage(g, k * g.width, g.stages[k].live, moves, emits, observes);
+      });
     }
     for (Size i = going; i < g.width; ++i) {
       const Real* last = g.beliefs + (Size{g.ends[i]} * g.width + i) * row;
@@ -110,13 +140,9 @@ struct Kernel : Products<Real, kLanes, kGroup, kCount> {
     const Segment<Real> g = segment;
     const Size row = row_of(g);
     for (Size k = g.count - 1; k >= 0; --k) {
-      const auto [live, moves, emits] = g.stages[k];
-      if (!moves)
-        backward_stage<false, true>(g, k * g.width, live);
-      else if (emits)
-        backward_stage<true, true>(g, k * g.width, live);
-      else
-        backward_stage<true, false>(g, k * g.width, live);
+      specialised(g.stages[k], [&](auto moves, auto emits, auto observes) OMLE_INLINED {
+        backward_stage(g, k * g.width, g.stages[k].live, moves, emits, observes);
+      });
     }
     for (Size j = 0; start_gradient && j < row; j += kLanes) {
       Vector sum{};
@@ -127,12 +153,20 @@ struct Kernel : Products<Real, kLanes, kGroup, kCount> {
   }
 
   static Loops<Real> loops(Size states) {
-    const int row = static_cast<int>((states * kGroup + kChunk - 1) / kChunk * kChunk);
-    if constexpr (kTiled) {
-      return {kGroup, kLanes, row, true, forward, backward, P::add_outer_products, nullptr};
-    } else {
-      return {kGroup, kLanes, row, false, forward, backward, nullptr, P::add_matrix_product};
-    }
+    const int row = kCount ? kCount * kLanes : int((states + kLanes - 1) / kLanes * kLanes);
+    Loops<Real> result{kGroup,
+                       kLanes,
+                       row,
+                       kStyle,
+                       forward,
+                       backward,
+                       nullptr,
+                       nullptr,
+                       Evidence<Real>::exponentiate,
+                       Evidence<Real>::transpose};
+    if constexpr (kStyle == Style::kTiles) result.add_outer_products = Sorted::add_outer_products;
+    if constexpr (kStyle == Style::kAlone) result.add_matrix_product = Short::add_matrix_product;
+    return result;
   }
 };
 
@@ -143,31 +177,26 @@ Loops<Real> grouped(Size states) {
   if constexpr (kCount < 4) {
     if (states * kGroup > kCount * kLanes) return grouped<Real, kGroup, kCount + 1>(states);
   }
-  return Kernel<Real, kLanes, kGroup, kCount, false>::loops(states);
+  return Kernel<Real, kLanes, kGroup, kCount, Style::kAlone>::loops(states);
 }
 
-// One model: in the shortest vector that holds its states, or else in the chunks that pad least.
+// One model: in the shortest vector that holds its states, or else in tiles.
 template <class Real, int kLanes = 16 / sizeof(Real)>
-Loops<Real> single(Size states) {
-  if (states <= kLanes) return Kernel<Real, kLanes, 1, 1, false>::loops(states);
+Loops<Real> single(Size states, Style style) {
   if constexpr (kLanes * sizeof(Real) < kVectorBytes) {
-    return single<Real, 2 * kLanes>(states);
-  } else {
-    const Loops<Real> odd = Kernel<Real, kLanes, 1, 3, true>::loops(states);
-    const Loops<Real> even = Kernel<Real, kLanes, 1, 2, true>::loops(states);
-    if constexpr (kRegisters == 32) {
-      if (even.row <= odd.row && even.row % (4 * kLanes) == 0) {
-        return Kernel<Real, kLanes, 1, 4, true>::loops(states);
-      }
-    }
-    return odd.row <= even.row ? odd : even;
+    if (states > kLanes) return single<Real, 2 * kLanes>(states, style);
+  } else if (states > kLanes || style == Style::kTiles) {
+    return Kernel<Real, kLanes, 1, 0, Style::kTiles>::loops(states);
+  } else if constexpr (kLanes >= 16) {
+    if (style == Style::kRuns) return Kernel<Real, kLanes, 1, 1, Style::kRuns>::loops(states);
   }
+  return Kernel<Real, kLanes, 1, 1, Style::kAlone>::loops(states);
 }
 
 }  // namespace
 
 template <class Real>
-Loops<Real> choose_loops(Size states, Size models) {
+Loops<Real> choose_loops(Size states, Size models, Style style) {
   constexpr int kLanes = kVectorBytes / sizeof(Real), kSmall = 16 / sizeof(Real),
                 kLarge = 2 * kSmall;
   if constexpr (kLarge <= kLanes) {
@@ -175,10 +204,10 @@ Loops<Real> choose_loops(Size states, Size models) {
   }
   if (2 * models > kSmall && models > 1 && states * kSmall <= 4 * kLanes)
     return grouped<Real, kSmall>(states);
-  return single<Real>(states);
+  return single<Real>(states, style);
 }
 
-template Loops<float> choose_loops(Size, Size);
-template Loops<double> choose_loops(Size, Size);
+template Loops<float> choose_loops(Size, Size, Style);
+template Loops<double> choose_loops(Size, Size, Style);
 
 }  // namespace omle::OMLE_ISA

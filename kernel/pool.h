@@ -44,7 +44,10 @@ struct Pool {
 
   // Adds an entry of zeros, and returns its place.
   std::int32_t append(Size key) {
-    keys.push_back(key), values.resize(keys.size() * size), gradients.resize(values.size());
+    keys.push_back(key);
+    if (Size(keys.size()) * size > Size(values.size())) {  // for several entries at a time
+      values.resize(values.size() + size * (1 + 1024 / size)), gradients.resize(values.size());
+    }
     return places[key] = static_cast<std::int32_t>(keys.size() - 1);
   }
 

@@ -5,6 +5,9 @@
 // A matrix is a transition, whose key counts steps and actions, or else an operator: a transition
 // times the emission of a code. Operators of one step have keys 1 to `base`, and the operator of
 // several steps has those as its digits.
+//
+// Transitions that are each used only a few times are not worth laying out. Tiles read those
+// where they are, and add their gradients straight to the task's.
 #pragma once
 
 #include <cmath>
@@ -17,13 +20,40 @@
 
 namespace omle {
 
+constexpr Size kMostMerged = 6;
+
+// The steps that an operator should cover, or 0 for none. It must fit the cache with its like, and
+// be used enough to repay building it.
+template <class Real>
+Size steps_to_merge(const Shape& shape, const Loops<Real>& loops, Size length, Size steps) {
+  constexpr Size kCacheBytes = 800'000;
+  Size best = shape.by_move();
+  if (loops.style != Style::kAlone || shape.longest() > 1 || shape.channels.size() > 1 ||
+      shape.evidence_line)
+    return best;
+  const Size observed = shape.actions * std::max<Size>(shape.channels[0].columns(), 2);
+  const Size bytes = 3 * sizeof(Real) * loops.row * shape.states;
+  for (Size k = 2, count = observed * observed; k <= std::min(kMostMerged, length);
+       ++k, count *= observed) {
+    if (count * bytes > kCacheBytes || count * (shape.states + 4) * k * (k - 1) > steps ||
+        std::pow(shape.actions * shape.codes(), k) > steps)
+      break;
+    best = k;
+  }
+  return best;
+}
+
+// Whether so many steps use each transition too seldom to repay laying it out.
+inline bool seldom_used(const Shape& shape, Size steps, Size uses) {
+  return !shape.by_move() && steps < uses * shape.steps * shape.actions;
+}
+
 template <class Real>
 class Rows {
  public:
-  static constexpr Size kMostMerged = 6;
-
   Pool<Real> matrices, emissions;
   Buffer<Real> transposes, initial, initial_gradient;
+  bool in_place;    // whether the matrices are the model's own, whose places are their keys
   Size merged;      // steps in an operator; 0 if the matrices are transitions
   Size base;        // operators of one step
   Real least_move;  // a bound below on the chance of any move, given where it leads
@@ -32,10 +62,12 @@ class Rows {
     const Shape& shape = *task.shape;
     task_ = &task, loops_ = loops, least_move = !shape.by_move();
     base = shape.longest() * shape.actions * shape.codes();
-    merged = steps_to_merge(steps);
+    merged = steps_to_merge(shape, loops, task.episodes.length, steps);
+    in_place = loops.style == Style::kTiles && seldom_used(shape, steps, kUsesToLayOut);
     Size keys = merged ? 1 : shape.steps * shape.actions;
     for (Size k = 0; k < merged; ++k) keys = keys * base + 1;
-    matrices.reset(keys, loops.row * Size{loops.row / loops.group});
+    matrices.reset(
+        keys, in_place ? shape.states * shape.states : loops.row * Size{loops.row / loops.group});
     const Size later = merged ? 0 : shape.emission_steps * shape.emission_actions * shape.codes();
     emissions.reset(shape.first_codes() + later, loops.row);
     transposes.clear(), initial.assign(loops.row, 0), initial_gradient.assign(loops.row, 0);
@@ -45,23 +77,40 @@ class Rows {
     }
   }
 
+  // More than the place of any matrix so far.
+  Size places() const { return in_place ? matrices.places.size() : matrices.keys.size(); }
+  const Real* values() const {
+    return in_place ? task_->tables.transition : matrices.values.data();
+  }
+  Real* gradients() { return in_place ? task_->gradient.transition : matrices.gradients.data(); }
+
   __attribute__((noinline)) std::int32_t build_emission(Size key) {
     const std::int32_t place = emissions.append(key);
     const Source source = emission_source(key);
-    for (Size m = 0; m < loops_.group; ++m) {
+    const Size states = task_->shape->states, group = loops_.group;
+    for (Size m = 0; m < group; ++m) {
       const Real* table = (source.first ? model(m).first : model(m).emission) + source.at;
-      for (Size s = 0; s < task_->shape->states; ++s) {
-        emissions.value(place)[s * loops_.group + m] =
-            normal(probability(table + s * source.stride, columns_));
+      Real* row = emissions.value(place) + m;
+      for (Size s = 0; s < states; ++s) row[s * group] = columns_.empty();
+      for (Size column : columns_) {
+        for (Size s = 0; s < states; ++s) row[s * group] += table[s * source.stride + column];
       }
     }
+    Real* row = emissions.value(place);
+    for (Size j = 0, size = loops_.row; j < size; ++j) row[j] = normal(row[j]);
     return place;
   }
 
   __attribute__((noinline)) std::int32_t build_matrix(Size key) {
+    if (in_place) {
+      const Real* matrix = values() + key * matrices.size;
+      if (!task_->gradient.initial)
+        least_move = std::min(least_move, *std::min_element(matrix, matrix + matrices.size));
+      return matrices.places[key] = static_cast<std::int32_t>(key);
+    }
     const auto [left, right] = factors(key);
     const std::int32_t place = matrices.append(key);
-    transposes.resize(matrices.values.size());
+    grow(transposes, matrices.values.size());
     Real *matrix = matrices.value(place), *transpose = transposed(place);
     if (left >= 0) {
       const int states = static_cast<int>(task_->shape->states);
@@ -73,7 +122,8 @@ class Rows {
     Real least = least_move;
     each_entry(key, loops_.group,
                [&](Size at, Size across, Real move, const Real* emitted, Size, Size) {
-                 matrix[at] = transpose[across] = normal(move, probability(emitted, columns_));
+                 matrix[at] = transpose[across] =
+                     merged ? normal(move, probability(emitted, columns_)) : normal(move);
                  least = std::min(least, move);
                });
     least_move = least;
@@ -107,9 +157,10 @@ class Rows {
       for (Size m = 0; m < task_->models; ++m) {
         Real* table =
             (source.first ? out.from(shape, m).first : out.from(shape, m).emission) + source.at;
-        for (Size s = 0; s < shape.states; ++s) {
-          for (Size column : columns_)
-            table[s * source.stride + column] += emissions.gradient(place)[s * loops_.group + m];
+        const Real* slopes = emissions.gradient(place) + m;
+        const Size states = shape.states, group = loops_.group;
+        for (Size column : columns_) {
+          for (Size s = 0; s < states; ++s) table[s * source.stride + column] += slopes[s * group];
         }
       }
     }
@@ -121,24 +172,7 @@ class Rows {
 
  private:
   static constexpr Real kLeast = std::numeric_limits<Real>::min();
-  static constexpr Size kCacheBytes = 800'000;
-
-  // An operator must fit the cache with its like, and be used enough to repay building it.
-  Size steps_to_merge(Size steps) const {
-    const Shape& shape = *task_->shape;
-    Size best = shape.by_move();
-    if (loops_.tiled || shape.longest() > 1 || shape.channels.size() > 1) return best;
-    const Size observed = shape.actions * std::max<Size>(shape.channels[0].columns(), 2);
-    const Size bytes = 3 * sizeof(Real) * loops_.row * shape.states;
-    for (Size k = 2, count = observed * observed;
-         k <= std::min(kMostMerged, task_->episodes.length); ++k, count *= observed) {
-      if (count * bytes > kCacheBytes || count * (shape.states + 4) * k * (k - 1) > steps ||
-          std::pow(base, k) > steps)
-        break;
-      best = k;
-    }
-    return best;
-  }
+  static constexpr Size kUsesToLayOut = 64;
 
   // The places of an operator's earlier steps and of its last one, or -1 if it has only one.
   std::pair<Size, Size> factors(Size key) {
@@ -203,7 +237,8 @@ class Rows {
 
   // A positive probability is rounded up to a normal number, and never down to 0, so that the
   // backward message does not overlook a path.
-  static Real normal(double a, double b = 1) {
+  static Real normal(Real a) { return a > 0 && a < kLeast ? kLeast : a; }
+  static Real normal(double a, double b) {
     return static_cast<Real>(a * b < kLeast && a > 0 && b > 0 ? kLeast : a * b);
   }
 

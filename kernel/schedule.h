@@ -4,6 +4,7 @@
 // many steps as an operator covers. A turn has a stage for each channel.
 #pragma once
 
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -19,7 +20,7 @@ template <class Real>
 class Schedule {
  public:
   std::vector<Stage> stages;
-  std::vector<std::int32_t> matrix, emission, order, ends;  // as in `Segment`
+  std::vector<std::int32_t> matrix, emission, order, run_ends, ends;  // as in `Segment`
 
   // Plans the turns from `begin` to `end` of some episodes, which come longest first.
   void plan(const Task<Real>& task, Rows<Real>& rows, const Episode* episodes, int width,
@@ -30,7 +31,8 @@ class Schedule {
     for (Size turn = begin, k = 0, live = width; turn < end; ++turn) {
       while (episodes[live - 1].turns <= turn) --live;
       for (Size c = 0; c < channels; ++c)
-        stages[k++] = {int(live), turn > 0 && c == 0, turn == 0 || !rows.merged};
+        stages[k++] = {int(live), turn > 0 && c == 0, turn == 0 || !rows.merged,
+                       task.evidence && c + 1 == channels};
     }
     for (int i = 0; i < width; ++i)
       ends[i] = int((std::min<Size>(episodes[i].turns, end) - begin) * channels);
@@ -43,10 +45,19 @@ class Schedule {
     });
   }
 
-  // Fills `order` with each stage's episodes, by matrix.
+  // Fills `order` with each stage's episodes, by matrix, and `run_ends`.
   void sort_stages(Size matrices) {
-    grow(order, stages.size() * width_);
-    for (Size k = 0; k < Size(stages.size()); ++k) sort(k, k + 1, matrices, &order[k * width_]);
+    grow(order, stages.size() * width_), grow(run_ends, order.size());
+    for (Size k = 0; k < Size(stages.size()); ++k) {
+      if (matrices == 1) {
+        std::iota(&order[k * width_], &order[k * width_] + width_, 0);
+        run_ends[k * width_] = stages[k].live;
+        continue;
+      }
+      sort(k, k + 1, matrices, &order[k * width_]);
+      for (std::size_t i = 0; i < used_.size(); ++i)
+        run_ends[k * width_ + starts_[i]] = starts_[i + 1];
+    }
   }
 
   // Calls `visit(matrix, items, count)` for each matrix that is used. It overwrites `order`.
@@ -74,7 +85,7 @@ class Schedule {
   }
 
   // The number of steps in an operator becomes a constant, so that the loop over them unrolls.
-  template <Size kMerged = Rows<Real>::kMostMerged, class Integer>
+  template <Size kMerged = kMostMerged, class Integer>
   __attribute__((noinline)) void find_operators(const Task<Real>& task, Rows<Real>& rows,
                                                 const Episode* episodes, Size begin, Size end,
                                                 const Integer* symbols, const Integer* actions) {

@@ -16,6 +16,7 @@ class Worker {
   void run(Task<Real>& task, const Loops<Real>& loops) {
     const Size steps = list_episodes(task);
     untrusted_.assign(episodes_.size(), 0), any_untrusted_ = false;
+    if (task.by_evidence) clear_unused_posteriors(task);
     // An episode that fails in the backward pass has already added to the gradient.
     if (!fast_pass(task, loops, steps)) fast_pass(task, loops, steps);
     if (task.gradient.initial) block_.rows.write_gradients();
@@ -41,8 +42,19 @@ class Worker {
     return total;
   }
 
+  static void clear_unused_posteriors(const Task<Real>& task) {
+    for (Size n = task.begin; n < task.end; ++n) {
+      const Size used = task.needs(n) ? task.episodes.steps(n) + 1 : 0;
+      for (Size line = 0; line < task.models * task.shape->states; ++line) {
+        Real* own = task.by_evidence + task.evidence_at(0, n) + line * task.shape->evidence_line;
+        std::fill(own + used, own + task.episodes.length + 1, 0);
+      }
+    }
+  }
+
   // Returns whether the gradient holds trusted episodes only.
   bool fast_pass(Task<Real>& task, const Loops<Real>& loops, Size steps) {
+    if (task.gradient.initial) task.gradient.clear(*task.shape, task.models);
     block_.reset(task, loops, steps);
     std::fill_n(task.totals, task.models, 0);
     const std::int32_t merged = std::max(1, int(block_.rows.merged));
@@ -75,7 +87,7 @@ class Worker {
         double total = 0;
         for (Size i = 0; i < count; ++i) {
           if (!(untrusted[i] >> m & 1))
-            total += task.record(m, episodes[i].index, scores[i * group]);
+            total += task.record(m, episodes[i].index, scores[i * group] + block_.shift(i, m));
         }
         task.totals[m] += total;
       }
@@ -86,7 +98,7 @@ class Worker {
   // Whether the block's messages are small without being computed: none exceeds a scale over the
   // least chance of a move, and none exceeds one over the episode's probability.
   bool bounded(const Task<Real>& task, Size group, Size count) const {
-    if (task.shape->channels.size() == 1 &&
+    if (task.shape->channels.size() == 1 && !task.evidence &&
         block_.all_below(kTrusted<Real> * block_.rows.least_move))
       return true;
     const Real likely = -std::log(kTrusted<Real>);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <memory>
@@ -17,17 +18,23 @@
 
 namespace omle {
 
-// While one lives, x86 flushes subnormal results, which are slow there, and still reads subnormal
-// inputs. No answer depends on the flushing.
+// While one lives, subnormal inputs are read as they are. x86 still flushes subnormal results,
+// which are slow there. No answer depends on the flushing.
 class FlushedResults {
-#ifdef __x86_64__
  public:
+#ifdef __x86_64__
   FlushedResults() { _mm_setcsr((saved_ | kFlushResults) & ~kFlushInputs); }
   ~FlushedResults() { _mm_setcsr(saved_); }
 
  private:
   static constexpr unsigned kFlushResults = 0x8000, kFlushInputs = 0x40;
   const unsigned saved_ = _mm_getcsr();
+#else
+  FlushedResults() { std::fegetenv(&saved_), std::fesetenv(FE_DFL_ENV); }
+  ~FlushedResults() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
 #endif
 };
 

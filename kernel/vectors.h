@@ -6,11 +6,14 @@
 #include <type_traits>
 #include <utility>
 
+#include "loops.h"
+
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
-#define OMLE_INLINE inline __attribute__((always_inline))
+#define OMLE_INLINED __attribute__((always_inline))
+#define OMLE_INLINE inline OMLE_INLINED
 #define OMLE_UNROLL _Pragma("GCC unroll 16")
 
 namespace omle::OMLE_ISA {
@@ -32,6 +35,7 @@ struct Vectors {
   static constexpr int kBytes = kLanes * sizeof(Real), kGroupBytes = kGroup * sizeof(Real);
   typedef Real Vector __attribute__((vector_size(kBytes)));
   typedef Integer Bits __attribute__((vector_size(kBytes)));
+  static constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
 
   static OMLE_INLINE Vector load(const Real* from) {
     return *reinterpret_cast<const Vector*>(from);
@@ -41,6 +45,47 @@ struct Vectors {
   static OMLE_INLINE Vector all(Real value) { return value - Vector{}; }
   static OMLE_INLINE Vector min(Vector a, Vector b) { return a < b ? a : b; }
   static OMLE_INLINE Vector max(Vector a, Vector b) { return a > b ? a : b; }
+
+  // Loads and stores at any address. With a mask they touch only its lanes, and load 0 elsewhere.
+  static OMLE_INLINE Vector load_any(const Real* from) {
+    Vector value;
+    __builtin_memcpy(&value, from, kBytes);
+    return value;
+  }
+#if defined(__AVX512F__)
+  using Mask = unsigned;
+  static OMLE_INLINE Mask first_lanes(Size count) { return count < kLanes ? (1 << count) - 1 : ~0; }
+  static OMLE_INLINE Vector load_any(const Real* from, Mask mask) {
+    return sizeof(Real) == 4 ? Vector(_mm512_maskz_loadu_ps(mask, from))
+                             : Vector(_mm512_maskz_loadu_pd(mask, from));
+  }
+  static OMLE_INLINE void store_any(Real* to, Vector value, Mask mask) {
+    sizeof(Real) == 4 ? _mm512_mask_storeu_ps(to, mask, __m512(value))
+                      : _mm512_mask_storeu_pd(to, mask, __m512d(value));
+  }
+#else
+  using Mask = int;
+  static OMLE_INLINE Mask first_lanes(Size count) { return count < kLanes ? count : kLanes; }
+  static OMLE_INLINE Vector load_any(const Real* from, Mask count) {
+#ifdef __AVX2__
+    const auto mask = __m256i(lane_numbers(kEachLane) < Integer{count});
+    return Vector(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask));
+#else
+    if (count == kLanes) return load_any(from);
+    Vector value{};
+    OMLE_UNROLL
+    for (int j = 0; j < kLanes - 1; ++j) value[j] = j < count ? from[j] : 0;
+    return value;
+#endif
+  }
+  static OMLE_INLINE void store_any(Real* to, Vector value, Mask count) {
+    if (count == kLanes) return void(__builtin_memcpy(to, &value, kBytes));
+    OMLE_UNROLL
+    for (int j = 0; j < kLanes - 1; ++j) {
+      if (j < count) to[j] = value[j];
+    }
+  }
+#endif
 
   // One number for each model, repeated along the vector.
   static OMLE_INLINE Vector spread(const Real* from) {
@@ -72,9 +117,29 @@ struct Vectors {
     if constexpr (kDistance < kGroup) {
       return value;
     } else {
-      constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-      return sum<kDistance / 2>(value + swapped<kDistance>(value, lanes));
+      return sum<kDistance / 2>(value + swapped<kDistance>(value, kEachLane));
     }
+  }
+
+  // Lane i of the result is the sum of vector i. It overwrites the vectors.
+  template <int kDistance = kLanes / 2>
+  static OMLE_INLINE Vector each_sum(Vector (&vectors)[kLanes]) {
+    OMLE_UNROLL
+    for (int i = 0; i < kDistance; ++i) {
+      exchange<kDistance>(vectors[i], vectors[i + kDistance], kEachLane);
+      vectors[i] += vectors[i + kDistance];
+    }
+    if constexpr (kDistance > 1) return each_sum<kDistance / 2>(vectors);
+    return vectors[0];
+  }
+
+  template <int kDistance = kLanes / 2>
+  static OMLE_INLINE void transpose(Vector (&vectors)[kLanes]) {
+    OMLE_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (!(i & kDistance)) exchange<kDistance>(vectors[i], vectors[i | kDistance], kEachLane);
+    }
+    if constexpr (kDistance > 1) transpose<kDistance / 2>(vectors);
   }
 
   // The power of two that takes a value into [1, 2). It is finite even for 0.
@@ -97,7 +162,26 @@ struct Vectors {
     return series * z;
   }
 
+  // The exponential of a value of at most 0. It is 0 only for -inf, and else a normal number.
+  static OMLE_INLINE Vector exp(Vector value) {
+    constexpr Real kHigh = 0x1.62ep-1, kLow = 0x1.0bfbe8e7bcd5ep-15;  // the two parts of log 2
+    constexpr Real kRounder = Integer{3} << (kFraction - 1);
+    const Vector x = max(all((2 - kBias) * Real(kLog2)), value);
+    const Vector rounded = x * Real(1 / kLog2) + kRounder, power = rounded - kRounder;
+    const Vector rest = x - power * kHigh - power * kLow;
+    constexpr int kTerms = sizeof(Real) == 4 ? 7 : 13;
+    Real factor = 1;
+    OMLE_UNROLL
+    for (int k = 2; k <= kTerms; ++k) factor /= k;
+    Vector series = all(factor);
+    OMLE_UNROLL
+    for (int k = kTerms; k > 0; --k) series = series * rest + (k == 1 ? 1 : factor *= k);
+    const Bits exponent = Bits(rounded) - Bits(all(kRounder)) + kBias;
+    return value == -kInfinity ? Vector{} : series * Vector(exponent << kFraction);
+  }
+
  private:
+  static constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>{};
   static constexpr int kFraction = std::numeric_limits<Real>::digits - 1;
   static constexpr Integer kBias = std::numeric_limits<Real>::max_exponent - 1;
 
@@ -112,13 +196,31 @@ struct Vectors {
     }
   }
 
+  template <int... kLane>
+  static OMLE_INLINE Bits lane_numbers(std::integer_sequence<int, kLane...>) {
+    return Bits{kLane...};
+  }
+
+  // Lanes of `a` followed by `b`.
+  template <int... kLane>
+  static OMLE_INLINE Vector picked(Vector a, Vector b) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kLane...);
+#else
+    return __builtin_shuffle(a, b, Bits{kLane...});
+#endif
+  }
+
   template <int kDistance, int... kLane>
   static OMLE_INLINE Vector swapped(Vector value, std::integer_sequence<int, kLane...>) {
-#ifdef __clang__
-    return __builtin_shufflevector(value, value, (kLane ^ kDistance)...);
-#else
-    return __builtin_shuffle(value, Bits{(kLane ^ kDistance)...});
-#endif
+    return picked<(kLane ^ kDistance)...>(value, value);
+  }
+
+  // Swaps the lanes of `a` whose number has the bit kDistance for those of `b` that lack it.
+  template <int kDistance, int... kLane>
+  static OMLE_INLINE void exchange(Vector& a, Vector& b, std::integer_sequence<int, kLane...>) {
+    const Vector low = picked<(kLane & kDistance ? kLanes + kLane - kDistance : kLane)...>(a, b);
+    b = picked<(kLane & kDistance ? kLanes + kLane : kLane + kDistance)...>(a, b), a = low;
   }
 };
 

@@ -12,7 +12,9 @@ from kernel_checks import (
     PLAIN,
     assert_copies,
     assert_counts,
+    assert_evidence,
     assert_shape,
+    random_evidence,
     stacked,
     totals_and_gradient,
     weighted_gradient,
@@ -44,6 +46,24 @@ def test_on_random_shapes(seed):
             np.testing.assert_allclose(om.log_likelihood(model, data), right, 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize("seed", range(0, SHAPES, 3))
+def test_evidence_on_random_shapes(seed):
+    shape = random_shape(seed + 1)
+    shape["form"] = "action" if shape["parts"] == "channels" else shape["form"]
+    wide, models = seed % 2 == 1, 5 if shape["states"] <= 8 else 1
+    with jax.enable_x64(wide):
+        for case in range(3):
+            stack, data = random_case(case // 2, **shape, models=models, length=70 if wide else 6)
+            assert_evidence(stack, data, random_evidence(case, stack, data), 1e-9 if wide else 2e-4)
+
+
+@pytest.mark.parametrize(("states", "actions"), [(13, 3), (13, 400), (37, 400)])
+def test_one_model_in_runs_and_in_tiles_that_read_its_own_tables(states, actions):
+    for seed in range(3):
+        case = random_case(seed, states, actions, "action", False, "observation", 20)
+        assert_copies(*case, 3)
+
+
 @pytest.mark.parametrize(("states", "models"), [(2, 1), (5, 9), (14, 1)])
 def test_merges_steps(states, models):
     for seed in range(3):
@@ -57,6 +77,12 @@ def test_merges_steps(states, models):
 def test_recomputes_long_episodes_in_segments(states, models, length, copies):
     stack, data = random_case(0, states, 2, **PLAIN, episodes=2, models=models, length=length)
     assert_copies(stack, data, copies)
+
+
+def test_evidence_of_long_episodes_is_counted_once():
+    stack, data = random_case(0, 8, 1, **PLAIN, episodes=1, models=5, length=700)
+    data = data[np.zeros(8, int)]
+    assert_evidence(stack, data, random_evidence(0, stack, data), 3e-4)
 
 
 @pytest.mark.parametrize("seed", range(SHAPES // 3))

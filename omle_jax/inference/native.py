@@ -32,7 +32,7 @@ def available() -> bool:
 
 def serves(tables: Tables) -> bool:
     """Whether the kernel takes these tables, on a CPU."""
-    fits = tables.initial.dtype in (np.float32, np.float64) and tables.evidence is None
+    fits = tables.initial.dtype in (np.float32, np.float64)
     return available() and fits and not (tables.by_move and len(tables.channels) > 1)
 
 
@@ -41,11 +41,12 @@ def run(tables: Tables, coded: Coded, weights: Any, outputs: list[jax.ShapeDtype
 
     The tables' axis of sets may have size 1. An output that is not wanted is empty.
     """
-    return jax.ffi.ffi_call(_TARGET, outputs)(
-        *jax.tree.leaves((tables, coded, weights)),
+    absent = [np.zeros(0, tables.initial.dtype)] if tables.evidence is None else []
+    return jax.ffi.ffi_call(_TARGET, outputs + absent)(
+        *jax.tree.leaves((tables, absent, coded, weights)),
         first_channels=np.array(tables.first_channels, np.int64).ravel(),
         channels=np.array(tables.channels, np.int64).ravel(),
-    )
+    )[: len(outputs)]
 
 
 @functools.cache
