@@ -1,12 +1,15 @@
-"""Programs that are compiled with fewer optimisations, and where they run."""
+"""Programs that are compiled with fewer optimisations, where they run, and whether they fit."""
+
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from omle_jax.base import compilation
+from omle_jax.base import compilation, memory
 from omle_jax.base.compilation import quick_jit
+from omle_jax.base.memory import within_memory
 
 
 def cube(x):
@@ -33,3 +36,30 @@ def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
     monkeypatch.setattr(compilation, "_known_options", compilation._known_options.__wrapped__)
     assert quick_jit(cube)(np.array(2.0)) == 8
     assert "xla_backend_optimization_level" in compilation._known_options()
+
+
+def run(key):
+    return jax.random.uniform(within_memory("a run", 1e9, (key, "text"))[0])
+
+
+@pytest.mark.parametrize(
+    "mapped", [lambda f: jax.vmap(jax.vmap(f)), lambda f: jax.jit(jax.vmap(jax.jit(jax.vmap(f))))]
+)
+def test_memory_counts_every_mapped_run(mapped, monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: (5e9, "this machine has"))
+    keys = jax.random.split(jax.random.key(0), (2, 3))
+    np.testing.assert_array_equal(mapped(run)(keys[:, :2]), mapped(jax.random.uniform)(keys[:, :2]))
+    with pytest.raises(ValueError, match="a run, in 6 mapped runs, needs about 6.0 GB"):
+        mapped(run)(keys)
+    assert jax.grad(lambda x: cube(within_memory("a cube", 1, x)))(2.0) == 12
+
+
+def test_memory_is_that_of_the_device_that_runs_the_program(monkeypatch):
+    card = types.SimpleNamespace(
+        platform="gpu", device_kind="card", memory_stats=lambda: {"bytes_limit": 5e8}
+    )
+    traced = jax.jit(run).trace(jax.random.key(0))
+    traced.lower(lowering_platforms=("tpu",))  # where there is no such device to ask
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [card])
+    with pytest.raises(ValueError, match="of the card, 0.5 GB"):
+        traced.lower(lowering_platforms=("cuda",))
