@@ -20,7 +20,7 @@ import records
 import suite
 
 import omle_jax as om
-from omle_jax.learners.moments import squared_residuals
+from omle_jax.learners.oom_ucb import squared_residuals
 from omle_jax.learners.run import History
 from omle_jax.model.symbols import as_learner_sees
 

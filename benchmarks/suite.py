@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 import omle_jax as om
-from omle_jax.cli.choices import model_class
-from omle_jax.cli.registry import make_learner
+from omle_jax.cli.choices import make_learner, model_class
 
 TRAINED = ["omle", "greedy", "epsilon-greedy", "posterior-sampling"]
 LIKELIHOOD_LEARNERS = [*TRAINED, "uniform-then-commit"]

@@ -6,8 +6,8 @@ from .analysis.operators import observable_operators as observable_operators
 from .analysis.projection import project as project
 from .analysis.revealing import revealing as revealing
 from .data.episodes import Episodes as Episodes
+from .environments.environment import simulate as simulate
 from .environments.jax_env import JaxEnv as JaxEnv
-from .environments.simulation import simulate as simulate
 from .formats.policy_writer import write_policy as write_policy
 from .formats.pomdp_reader import read_pomdp as read_pomdp
 from .formats.pomdp_writer import write_pomdp as write_pomdp

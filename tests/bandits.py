@@ -38,7 +38,9 @@ class Bandit:
 
     def _always(self, state, action):
         task = state["task"]
-        return om.Policy.from_actions(task.spaces, [task.spaces.actions[action]] * task.horizon)
+        uniform = om.Policy.uniform(task.spaces, task.horizon)
+        probs = 0 * uniform.action_probs + (np.arange(len(task.spaces.actions)) == action)
+        return dataclasses.replace(uniform, action_probs=probs)
 
 
 class Memory(dict):

@@ -3,7 +3,7 @@
 import jax
 
 from omle_jax.data.episodes import Episodes
-from omle_jax.environments.source import open_environment
+from omle_jax.environments.environment import open_environment
 
 
 def run_learner(env, learner, episodes, seed=0, stop=None, **settings):

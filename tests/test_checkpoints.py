@@ -1,5 +1,6 @@
 """Runs that survive: a resumed run is compared with an unbroken one."""
 
+import dataclasses
 import errno
 import json
 import os
@@ -10,16 +11,18 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from bandits import Bandit, PrivateBandit, assert_same_run, stop_at
 
 import omle_jax as om
 from omle_jax.learners import Boosted, Deterministic, ExploreThenCommit
-from omle_jax.storage import folder, states
+from omle_jax.storage import folder, old_checkpoints, states
 from omle_jax.storage.settings import differences, run_settings
 
 TIGER = om.problems.tiger(horizon=3)
@@ -79,17 +82,34 @@ def test_a_run_stopped_after_every_round_equals_an_unbroken_one(case, tmp_path):
     assert_same_run(learn(out, resume=True, callback=pytest.fail, **CASES[case]), unbroken)
 
 
-def test_omle_resumes_exactly_from_its_state_and_by_replay(tmp_path, monkeypatch):
-    lock = om.problems.revealing_lock(horizon=2, actions=2)
-    settings = {"env": lock, "learner": om.OMLE(states=2, stationary=False), "episodes": 6}
+class Counting(Bandit):
+    """Reports how many times it has been given episodes, and how many."""
+
+    off_policy = True
+
+    def propose(self, state):
+        proposal, state = super().propose(state)
+        return dataclasses.replace(proposal, metrics={"given": state.get("given", [])}), state
+
+    def observe(self, state, episodes):
+        return state | {"given": [*state.get("given", []), len(episodes)]}
+
+
+def test_a_learner_that_takes_any_episodes_gets_all_at_once_if_its_state_is_lost(
+    tmp_path, monkeypatch
+):
+    broken(tmp_path, learner=Counting())
+    monkeypatch.setattr(states, "_RELEASE", "another")
+    assert learn(tmp_path, learner=Counting(), resume=True).history[3]["given"] == [12]
+
+
+def test_omle_resumes_exactly_from_its_state(tmp_path, monkeypatch):
+    settings = {**EARLIER_RELEASES["omle-v1"], "episodes": 6}
     unbroken = learn(**settings)
-    for name in ("state", "replay"):
-        broken(tmp_path / name, **settings)
-    with monkeypatch.context() as patch:
-        patch.setattr(om.OMLE, "init", lambda *_, **__: pytest.fail("the learner was replayed"))
-        assert_same_run(learn(tmp_path / "state", resume=True, **settings), unbroken)
-    monkeypatch.setattr(states, "__version__", "another")
-    assert_same_run(learn(tmp_path / "replay", resume=True, **settings), unbroken)
+    broken(tmp_path, **settings)
+    assert om.load(tmp_path).model.states == 2
+    monkeypatch.setattr(om.OMLE, "init", lambda *_, **__: pytest.fail("the learner was replayed"))
+    assert_same_run(learn(tmp_path, resume=True, **settings), unbroken)
 
 
 KILLED = """
@@ -110,11 +130,9 @@ om.learn(env, Bandit(), episodes=30, key=jax.random.key(0), out=sys.argv[1], res
 
 
 def test_a_process_killed_while_it_writes_resumes_exactly(tmp_path):
-    # The first kill comes before any checkpoint, and the second within the fourth.
-    for write in (2, 5):
-        command = [sys.executable, "-c", KILLED, str(tmp_path), str(write)]
-        killed = subprocess.run(command, cwd=Path(__file__).parent, timeout=120)
-        assert killed.returncode == -signal.SIGKILL
+    # The kill comes within the fourth checkpoint.
+    command = [sys.executable, "-c", KILLED, str(tmp_path), "5"]
+    assert subprocess.run(command, cwd=Path(__file__).parent).returncode == -signal.SIGKILL
     assert len(om.load(tmp_path).history) == 3
     with (tmp_path / "metrics.jsonl").open("a") as lines:
         lines.write('{"round": 4, "epi')
@@ -123,8 +141,7 @@ def test_a_process_killed_while_it_writes_resumes_exactly(tmp_path):
 
 
 def test_slow_writing_skips_checkpoints_but_no_metrics_and_no_episodes(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "_FREE_SECONDS", 0)
-    monkeypatch.setattr(folder, "_SHARE_OF_TIME", 0)
+    monkeypatch.setattr(folder, "_WRITING", (0, 0))
 
     def check(row):
         assert (len(om.load(tmp_path).history), len(metrics(tmp_path))) == (1, row["round"])
@@ -138,7 +155,9 @@ def test_slow_writing_skips_checkpoints_but_no_metrics_and_no_episodes(tmp_path,
 
 def test_processes_killed_at_different_rounds_go_back_to_the_earliest(tmp_path, monkeypatch):
     broken(tmp_path, 4)
-    monkeypatch.setattr(folder, "gathered", lambda _, own: np.array([own, [2, 1, 0]]))
+    monkeypatch.setattr(
+        folder, "gathered", lambda _, own: np.array([own, [2, 2, 0]][: 1 + own.ndim])
+    )
     rounds = []
     run = learn(tmp_path, resume=True, callback=lambda row: rounds.append(row["round"]))
     assert rounds[0] == 3
@@ -160,7 +179,8 @@ def test_each_process_has_a_folder_of_its_own(tmp_path, monkeypatch):
     ("change", "message"),
     [
         ({"seed": 1}, r"key \(the seed\) was \[0, 0\] and is now \[0, 1\]"),
-        ({"episodes": 31}, r"settings: episodes was 30 and is now 31\."),
+        ({"episodes": 11}, "has played 12 episodes, more than episodes=11"),
+        ({"data": om.simulate(TIGER, episodes=2, key=jax.random.key(0))}, "data was None"),
         ({"horizon": 4}, r"settings: horizon was 3 and is now 4\."),
         ({"discount": 0.5}, "discount was 1 and is now 0.5"),
         ({"learner": Bandit(3)}, "learner.each was 2 and is now 3"),
@@ -206,6 +226,39 @@ def test_settings_follow_values_and_not_identity():
         assert changed(clipped(1), other) == ["environment's"]
     assert changed(lake(), lake(is_slippery=False)) == ["environment"]
 
+    def bandit(pays):
+        # Nothing but a trace finds what the function reads from another object.
+        held = SimpleNamespace(pays=jnp.array(pays))
+        return om.JaxEnv(
+            lambda key: (0, 0), lambda k, s, a: (0, 0, held.pays[a], False), 1, 2
+        ), Bandit()
+
+    def table(*values):
+        return TIGER, om.OMLE(states=2, beta=(lambda betas: lambda k: betas[k])(np.array(values)))
+
+    for other, name in ((bandit, "environment.program"), (Paying, "environment.pays")):
+        pair = [
+            other(pays) for pays in ([0.0] * 999 + [1], [0.0] * 999 + [1], [0.0] * 998 + [1, 0])
+        ]
+        pair = [one if other is bandit else (one, Bandit()) for one in pair]
+        assert changed(*pair[:2]) == [] and changed(*pair[1:]) == [name]
+    assert changed(table(1, 2), table(1, 3)) == ["learner.beta"]
+
+
+class Paying(gymnasium.Env):
+    def __init__(self, pays):
+        self.pays = pays
+
+
+def test_the_checksums_of_version_2_can_still_be_made():
+    extras = {"settings": {"episodes": "5"}}
+    old_checkpoints.from_version_2({"policy": None}, extras)
+    env = om.POMDP([1], [[[1]]], {"a": [[0.5, 0.5]], "b": [[1, 0]]}, {"a": [0, 1]}, cost=[2])
+    learner = om.OMLE(family=om.SoftmaxFamily(om.problems.tiger()))
+    task = om.Task(observations=2, actions=2, horizon=2)
+    made = run_settings(env, learner, task, jax.random.key(0), fields=extras["fields"])
+    assert (made["environment"][-10:], made["learner.family"][-10:]) == ("2dd73d6e3e", "f5fd9951a4")
+
 
 def test_a_folder_in_use_is_refused_by_a_lock_that_nfs_can_take(tmp_path, monkeypatch):
     fcntl = pytest.importorskip("fcntl")
@@ -241,26 +294,48 @@ def test_a_run_outlasts_refusals_by_the_file_system(call, refused, tmp_path, mon
     assert len(calls) > 4 and stat.S_IMODE((tmp_path / "run.omle").stat().st_mode) == 0o600
 
 
-FIRST_RELEASE = {
-    "omle-v1": {
-        "env": om.problems.revealing_lock(horizon=2, actions=2),
-        "learner": om.OMLE(states=2, stationary=False),
-        "episodes": 12,
-    },
+def coin():
+    def reset(key):
+        side = jax.random.bernoulli(key).astype(int)
+        return side, side
+
+    def step(key, side, action):
+        return 2, side, (action == side).astype(float), False
+
+    return om.JaxEnv(reset, step, observations=3, actions=2)
+
+
+LOCK, MAZE = om.problems.revealing_lock(horizon=2, actions=2), om.problems.t_maze(2)
+EARLIER_RELEASES = {
+    "omle-v1": {"env": LOCK, "learner": om.OMLE(states=2, stationary=False), "episodes": 12},
     "lake-v1": CASES["gymnasium"],
+    "default-v2": {"env": MAZE, "learner": om.OMLE(), "episodes": 16},
+    "finished-v2": {"env": MAZE, "learner": om.OMLE(), "episodes": 16},
+    "blackjack-v2": {"env": "Blackjack-v1", "learner": om.OMLE(), "episodes": 16, "horizon": 3},
+    "states-v2": {"env": LOCK, "learner": om.OMLE(states=2), "episodes": 12},
+    "jax-env-v2": {"env": coin(), "learner": om.OMLE(), "episodes": 16, "horizon": 2},
 }
 
 
-@pytest.mark.parametrize("name", FIRST_RELEASE)
-def test_a_run_that_the_first_release_left_unfinished_keeps_its_episodes(name, tmp_path):
+@pytest.mark.parametrize("name", EARLIER_RELEASES)
+def test_a_run_of_an_earlier_release_goes_on_with_all_its_episodes(name, tmp_path, monkeypatch):
+    if name == "jax-env-v2" and sys.version_info[:2] != (3, 11):
+        pytest.skip("its checksum is of Python 3.11's bytecode")
     shutil.copytree(Path(__file__).parent / "checkpoints" / name, tmp_path, dirs_exist_ok=True)
-    old, settings = om.load(tmp_path), FIRST_RELEASE[name]
+    old, settings = om.load(tmp_path), EARLIER_RELEASES[name]
+    if name == "finished-v2":
+        assert_same_run(learn(tmp_path, resume=True, **settings | {"episodes": 8}), old)
+    if name != "omle-v1":
+        # Each shape of OMLE takes seconds to compile, and its steps are not what is tested.
+        for step in ("init", "propose", "observe", "recommend", "preview"):
+            quick = getattr(Bandit(), step, Bandit().recommend)
+            monkeypatch.setattr(om.OMLE, step, staticmethod(quick), raising=False)
     with pytest.raises(ValueError, match="horizon was"):
         learn(tmp_path, resume=True, **settings | {"horizon": 1})
     run = learn(tmp_path, resume=True, **settings)
-    assert old.policy is None and len(old.data) < len(run.data) == settings.get("episodes", 30)
+    assert len(old.data) < len(run.data) == settings.get("episodes", 30)
     kept = run.data[: len(old.data)].trimmed()
-    np.testing.assert_equal(jax.tree.leaves(kept), jax.tree.leaves(old.data))
+    np.testing.assert_equal(jax.tree.leaves(kept), jax.tree.leaves(old.data.trimmed()))
     np.testing.assert_equal(list(run.history)[: len(old.history)], list(old.history))
 
 

@@ -19,9 +19,9 @@ from bandits import Bandit, assert_same_run
 
 import omle_jax as om
 from omle_jax.cli import learn as learn_command, pictures, terminal
-from omle_jax.cli.choices import model_class
+from omle_jax.cli.choices import make_learner, model_class
+from omle_jax.cli.learn_options import LEARNERS
 from omle_jax.cli.main import app
-from omle_jax.cli.registry import LEARNERS, make_learner
 from omle_jax.run.learning import round_note
 
 
@@ -162,8 +162,9 @@ def test_learn_saves_a_run_that_plan_and_inspect_read(omle, tmp_path):
 
 
 def test_learn_says_what_it_chose(omle, bandit):
-    done = omle("learn tiger --episodes 8 --xi 0.3")
-    chosen = "--horizon 10 --discount 1 --states 2 --alpha 0 --window 1 --stationary"
+    assert " --horizon 10 --discount 1 --states auto\n" in omle("learn tiger --episodes 8").out
+    done = omle("learn tiger --episodes 8 --xi 0.3 --states 2")
+    chosen = "--horizon 10 --discount 1 --alpha 0 --window 1 --stationary"
     assert f"{chosen} --emission-given move" in done.out and chosen in done.err
     assert "9.438" in done.out and "--xi 0.3" in done.out and "4/8 episodes" in done.err
     assert omle("learn tiger --episodes 8 --quiet").err == ""
@@ -172,11 +173,15 @@ def test_learn_says_what_it_chose(omle, bandit):
 def test_learn_takes_files_and_gymnasium_ids(omle, bandit):
     om.write_pomdp(om.problems.tiger(discount=0.9), "tiger.POMDP")
     settings = omle("learn tiger.POMDP --episodes 4 --json").json["settings"]
-    assert (settings["horizon"], settings["discount"], settings["states"]) == (10, 0.9, 2)
+    assert (settings["horizon"], settings["discount"], settings["states"]) == (10, 0.9, "auto")
+    endless = omle("learn tiger.POMDP --steps 250 --json").json
+    assert (endless["steps"], endless["settings"]["horizon"]) == (250, None)
+    assert omle("learn river-swim --alpha 0.1 --episodes 4 --json").json["settings"]["states"] == 6
 
     lake = omle("learn FrozenLake-v1 --reward 15=1 --episodes 4 --json").json
     assert "value" not in lake
-    assert (lake["settings"]["horizon"], lake["settings"]["states"]) == (30, "auto")
+    assert (lake["settings"]["horizon"], lake["settings"]["states"]) == (100, "auto")
+    assert omle("learn CliffWalking-v1 --episodes 1 --json").json["settings"]["horizon"] == 200
     for flags in ("--alpha 0.1", "--step-dependent", "--learner oom-ucb"):
         assert (
             omle(f"learn FrozenLake-v1 --episodes 4 {flags} --json").json["settings"]["states"]
@@ -189,15 +194,24 @@ def test_learn_takes_files_and_gymnasium_ids(omle, bandit):
     assert omle(f"{line} --json").json["settings"]["horizon"] == 10
 
 
-def test_a_command_of_the_first_release_resumes_with_the_states_that_it_chose(omle, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "checkpoints" / "command-v1", "run")
+@pytest.mark.parametrize(
+    ("name", "line", "states"),
+    [
+        ("command-v1", "FrozenLake-v1 --reward 15=1 --horizon 3 --episodes 3 --learner greedy", 16),
+        ("command-v2", "tiger --horizon 3 --episodes 12", 2),
+    ],
+)
+def test_an_older_command_resumes_with_the_class_that_it_chose(
+    omle, monkeypatch, name, line, states
+):
+    shutil.copytree(Path(__file__).parent / "checkpoints" / name, "run")
 
     def init(self, *_, **__):
         raise ValueError(f"resumed with {self.states} states")
 
-    monkeypatch.setattr(om.learners.Greedy, "init", init)
-    line = "learn FrozenLake-v1 --reward 15=1 --horizon 3 --episodes 3 --learner greedy --out run"
-    assert "resumed with 16 states" in omle(f"{line} --resume").err
+    for learner in (om.learners.Greedy, om.OMLE):
+        monkeypatch.setattr(learner, "init", init)
+    assert f"resumed with {states} states" in omle(f"learn {line} --out run --resume").err
 
 
 def test_the_summary_gives_the_states_and_the_status(omle, bandit, monkeypatch):
@@ -226,9 +240,15 @@ def test_ctrl_c_says_how_to_resume_and_resuming_changes_nothing(omle, bandit, mo
     assert (stopped.status, stopped.out) == (130, "")
     assert "12 finished episodes are saved in tiger; to go on, add --resume" in stopped.err
     assert "has not finished" in omle("inspect tiger").out
-    assert "has not finished" in omle("plan tiger").err
     assert omle(f"{line} tiger --resume").json | {"out": "whole"} == omle(f"{line} whole").json
     assert_same_run(om.load("tiger"), om.load("whole"))
+    assert omle("learn tiger --out tiger --resume --json").json["episodes"] == 20
+    assert omle("learn tiger --out tiger --resume --json --episodes 24").json["rounds"] == 6
+
+
+def test_learn_takes_a_budget_of_time(omle, bandit):
+    done = omle("learn tiger --seconds 0.2 --json").json
+    assert done["settings"]["seconds"] == 0.2 and "episodes" not in done["settings"]
 
 
 @pytest.mark.parametrize("name", LEARNERS)

@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import gymnasium
 import jax
@@ -11,9 +12,9 @@ from gymnasium.wrappers import TimeLimit
 
 import omle_jax as om
 from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON
-from omle_jax.environments.returns import episode_returns
-from omle_jax.environments.source import open_environment
+from omle_jax.environments.environment import open_environment
 from omle_jax.model.spaces import as_label
+from omle_jax.model.task import episode_returns
 
 KEY = jax.random.key(0)
 
@@ -241,7 +242,7 @@ def test_a_policy_finds_its_labels_and_takes_the_nearest_reward(tmp_path):
 
 
 def test_too_many_observations_are_refused_and_the_episodes_kept(monkeypatch):
-    monkeypatch.setattr("omle_jax.environments.gym_spaces.MAX_MET", 20)
+    monkeypatch.setattr("omle_jax.environments.lanes.MAX_MET", 20)
     with pytest.raises(
         ValueError, match="20 different observations.*TransformObservation"
     ) as caught:
@@ -261,6 +262,78 @@ def test_an_agent_sees_the_environments_own_values_one_episode_at_a_time():
 
     data = om.simulate(SyncVectorEnv([Rooms] * 2), Parity(), episodes=5, horizon=3, key=KEY)
     assert data.rewards.shape == (5, 3) and (data.rewards > 0).all()
+
+
+class Strict(Countdown):
+    """Allows one action with each part, or two of the first, and fails on any other."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.action_space = space
+
+    def info(self):
+        first, second = np.arange(3) != self.left % 3, np.arange(2) == self.left % 2
+        self.allowed = np.outer(first, second)
+        parts = first.astype(np.int8), second.astype(np.int8)
+        by_space = {
+            spaces.Discrete: self.allowed.ravel().astype(np.int8),
+            spaces.MultiDiscrete: parts,
+        }
+        return {
+            "action_mask": by_space.get(
+                type(self.action_space), dict(zip("ab", parts, strict=True))
+            )
+        }
+
+    def reset(self, **keywords):
+        return super().reset(**keywords)[0], self.info()
+
+    def step(self, action):
+        action = list(action.values()) if isinstance(action, dict) else action
+        assert self.allowed[tuple(action) if np.ndim(action) else divmod(action, 2)]
+        return *super().step(0)[:4], self.info()
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(6),
+        spaces.MultiDiscrete([3, 2]),
+        spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(2)),
+    ],
+)
+def test_masks_are_obeyed_in_every_lane_and_recorded(mode, space):
+    env = SyncVectorEnv([lambda: Strict(space)] * 3, autoreset_mode=mode) if mode else Strict(space)
+    settings = {"episodes": 20, "horizon": 5, "key": KEY}
+    for data in (om.simulate(env, **settings), om.learn(env, Bandit(), **settings).data):
+        left, action = data.observations[:, :-1, None], np.arange(6)
+        allowed = (action // 2 != left % 3) & (action % 2 == left % 2)
+        np.testing.assert_array_equal(data.masks, allowed | ~data.in_episode[..., None])
+        assert len(np.unique(data.actions[data.in_episode])) > 3
+
+
+def test_an_agent_that_takes_a_mask_is_given_it():
+    agent = SimpleNamespace(
+        start=dict, act=lambda node, seen, *, reward, key, mask: (mask.argmax(), node)
+    )
+    data = om.simulate(Strict(spaces.Discrete(6)), agent, episodes=3, horizon=5, key=KEY)
+    assert (data.actions == data.masks.argmax(-1))[data.in_episode].all()
+
+
+def test_a_learner_is_spared_the_way_to_the_limit_on_observations():
+    class Wide(Rooms):
+        observation_space = spaces.Box(0, 10**9, (2,), np.int64)
+
+        def shown(self):
+            return self.np_random.integers(self.rooms, size=2)
+
+    settings = {"episodes": 3000, "horizon": 19, "key": KEY}
+    with pytest.raises(ValueError, match="10,000 different observations") as caught:
+        om.learn(Wide(1000), Bandit(), **settings)
+    assert len(caught.value.run.data) > 490 and caught.value.run.history[-1]["episodes"] < 30
+    few = om.learn(Wide(30), Bandit(), **settings | {"episodes": 100})
+    assert len(few.data.spaces.observations) > 700 and len(few.history) == 25
 
 
 def test_a_third_party_environment():

@@ -1,6 +1,6 @@
 """`learn` around any learner: its callback, its progress bar, and what a failure keeps."""
 
-from types import SimpleNamespace
+import sys
 
 import jax
 import numpy as np
@@ -40,25 +40,15 @@ def test_a_forced_bar_goes_to_standard_error_and_leaves_printing_alone(capsys):
 
 
 @pytest.mark.parametrize(("show", "shown"), [(None, True), (False, False)])
-def test_a_terminal_shows_the_bar_unless_silenced(show, shown, capsys, monkeypatch):
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    with progress_bar("[/a]", 3, show) as update:
-        update(3, "[/b]")
+@pytest.mark.parametrize("place", ["terminal", "notebook"])
+def test_the_bar_is_shown_unless_silenced(place, show, shown, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: place == "terminal")
+    if place == "notebook":
+        monkeypatch.setitem(sys.modules, "ipykernel", None)
+    with progress_bar("{a}", 3, show) as update:
+        update(3, "{b}")
     err = capsys.readouterr().err
-    assert ("[/a]" in err and "[/b]" in err) if shown else err == ""
-
-
-def test_a_notebook_gets_one_output_that_is_redrawn(monkeypatch):
-    display = pytest.importorskip("IPython.display")
-    outputs = []
-    handle = SimpleNamespace(update=lambda shown: outputs.append(shown._repr_mimebundle_((), ())))
-    monkeypatch.setattr(display, "display", lambda *_, **__: handle)
-    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
-    monkeypatch.setattr("rich._console", None)
-    with progress_bar("<b>", 3, None) as update:
-        update(3)
-    assert "&lt;b&gt;" in outputs[-1]["text/html"] and "3/3" in outputs[-1]["text/html"]
+    assert ("{a}" in err and "3/3" in err and "{b}" in err) if shown else err == ""
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), RuntimeError("the robot fell")])
@@ -69,11 +59,13 @@ def test_a_failing_environment_keeps_every_finished_episode(error, tmp_path):
         om.learn(env, Bandit(), **settings)
     assert caught.value is error and ".run" in error.__notes__[0]
     for kept in (error.run, om.load(tmp_path)):
-        assert (len(kept.data), len(kept.history), kept.policy) == (9, 2, None)
+        assert (len(kept.data), len(kept.history), kept.policy.horizon) == (9, 2, 3)
+        assert "has not finished" in kept.status
 
     env.at = None
     run = om.learn(env, Bandit(), resume=True, **settings)
     assert env.started == len(run.data) == 20
+    assert_same_run(run, om.learn(env, Bandit(), **settings | {"out": None}))
     np.testing.assert_array_equal(run.data.observations[:9], error.run.data.observations)
     # The unfinished round had already counted itself in the learner's state.
     assert run.history["n"].tolist() == [1, 2, 3, 4, 5]
@@ -106,7 +98,13 @@ def test_an_environment_made_from_its_id_is_closed_after_a_failure(monkeypatch):
     ("change", "message"),
     [
         ({"episodes": 0}, "episodes must be"),
-        ({"episodes": None}, "episodes must be"),
+        ({"episodes": None}, "pass episodes=, steps= or seconds="),
+        ({"seconds": 0}, "seconds must be above 0"),
+        ({"seconds": float("inf")}, "seconds must be a number"),
+        ({"steps": 1.5}, "steps must be"),
+        ({"horizon": float("inf")}, "needs a discount below 1"),
+        ({"horizon": float("inf"), "discount": 0.9}, "no episodes to count"),
+        ({"data": [1]}, "expected Episodes"),
         ({"episodes": 10**13}, r"10,000,000,000,000 episodes of 3 actions needs about [\d,.]+ GB"),
         ({"key": 0}, "key must be"),
         ({"learner": Bandit}, "not its class"),

@@ -5,7 +5,7 @@ import pytest
 from families import UnknownAccuracy
 
 import omle_jax as om
-from omle_jax.learners.moments import squared_residuals
+from omle_jax.learners.oom_ucb import squared_residuals
 
 KEY = jax.random.key(0)
 LOCK = om.problems.revealing_lock(3, actions=3, key=KEY)

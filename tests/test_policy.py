@@ -141,6 +141,24 @@ def test_an_open_policy_reads_what_it_has_no_label_for():
             assert play(in_spaces(policy, wider), seen, [paid] * 3) == right
 
 
+def test_a_masked_actions_probability_goes_to_the_allowed_ones(keys):
+    uniform = om.Policy.uniform(Spaces(range(1), range(5)), math.inf)
+    policy = dataclasses.replace(uniform, action_probs=np.array([[[0.6, 0.3, 0.1, 0, 0]]]))
+    masks = np.array([[0, 1, 1, 1, 0], [0, 0, 0, 1, 1]], np.int8)
+    step = jax.vmap(
+        lambda key, mask: policy.step(policy.start(), 0, key=key, mask=mask)[0], (0, None)
+    )
+    for mask, shares in zip(
+        masks, np.array([[0, 0.75, 0.25, 0, 0], [0, 0, 0, 0.5, 0.5]]), strict=True
+    ):
+        acted = [policy.act(policy.start(), 0, key=key, mask=mask)[0] for key in keys]
+        for taken in (acted, step(np.array(keys), mask)):
+            counts = np.bincount(taken, minlength=5)
+            assert (abs(counts - 600 * shares) <= 50 * (shares > 0)).all()
+    assert policy.act(policy.start(), 0, mask=masks[1])[0] == 3
+    assert policy.act(policy.start(), 0, mask=[False, False, True, True, True])[0] == 2
+
+
 @pytest.mark.parametrize("nodes", [4, 100])
 def test_the_value_for_ever_and_its_gradient_are_those_of_a_long_horizon(nodes):
     model = random_model(0, reward=[0, 1, 5])
@@ -169,6 +187,8 @@ READING = random_policy(0, PAYING)
         (lambda: play(READING, ["dry"] * 2), "step 1: this policy reads rewards"),
         (lambda: play(READING, ["dry"] * 2, [None, 3]), "reward 3 is not among the declared"),
         (lambda: jax.jit(lambda y: FIXED.act(FIXED.start(), y))(0), "use policy.step"),
+        (lambda: FIXED.act(FIXED.start(), "dry", mask=[1]), "0 or 1 for each of 2 actions"),
+        (lambda: FIXED.act(FIXED.start(), "dry", mask=[0, 0]), "step 0: .* allows no action"),
         (lambda: FIXED.step(FIXED.start(), "dry"), "use act for labels"),
         (lambda: FIXED.step(FIXED.start(), 3), "observation 3 is out of range"),
         (lambda: UNIFORM.step(UNIFORM.start(), 0), "stochastic here; pass key="),

@@ -9,7 +9,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import omle_jax as om
-from omle_jax.environments.source import open_environment
+from omle_jax.environments.environment import open_environment
 from omle_jax.problems.catalogue import BUILDERS, PROBLEMS
 
 KEY = jax.random.key(0)

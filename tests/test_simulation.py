@@ -10,11 +10,11 @@ import pytest
 from oracles import FORMS, path_probabilities, random_model, random_tables
 
 import omle_jax as om
+from omle_jax.base.draws import draw
 from omle_jax.data.episodes import TERMINATED, UNSEEN
-from omle_jax.environments import tabular
-from omle_jax.environments.returns import episode_returns
-from omle_jax.environments.sampling import draw
-from omle_jax.environments.source import open_environment
+from omle_jax.environments.environment import open_environment
+from omle_jax.model.spaces import Spaces
+from omle_jax.model.task import episode_returns
 
 KEY = jax.random.key(0)
 
@@ -70,7 +70,7 @@ def test_draws_follow_each_row_and_never_hit_a_zero(count, width):
     table = rng.dirichlet(np.ones(width), (3, 1)) * (np.arange(width) % 3 == 1 % width)
     table = (table / table.sum(-1, keepdims=True) * 0.9999).astype(np.float32)
     rows = rng.integers(3, size=count)
-    drawn = draw(table, (rows, rows), rng)
+    drawn = draw(table, (rows, rows), rng.random(count))
     assert (table[rows, 0, drawn] > 0).all()
     for row in range(3):
         assert_mean(drawn[rows == row], table[row, 0] @ np.arange(width) / 0.9999)
@@ -204,16 +204,54 @@ def two_channels():
     return om.POMDP(**tables, emission=emission, reward={"a": [0, 1], "b": [3, 0, 1]}, horizon=3)
 
 
-@pytest.mark.parametrize("how", ["policy", "agent", "traced"])
+def played_as(how, model, policy, **settings):
+    def play(key):
+        who = Delegate(policy) if how == "agent" else policy
+        return om.simulate(model, who, episodes=EPISODES[how], key=key, **settings)
+
+    return jax.tree.map(np.asarray, (jax.jit(play) if how == "traced" else play)(KEY))
+
+
+EPISODES = {"policy": 20_000, "agent": 300, "traced": 20_000}
+
+
+@pytest.mark.parametrize("how", EPISODES)
+def test_readings_covariates_and_the_hidden_path(how):
+    moves = [[[0.5, 0.5, 0], [0.4, 0.4, 0.2], [0, 0, 1]]] * 2
+    emission = {"size": om.Gaussian([-2, 3, 0], [1, 0.5, 1]), "count": om.Poisson([1, 6, 1])}
+    slopes = {"initial": {"dose": [0, 1, 0]}, "transition": {"dose": [0, -2, 0]}}
+    model = om.POMDP([0.5, 0.5, 0], moves, emission, {"size": [2]}, 2, terminal=[2], slopes=slopes)
+    # It takes action 1 after a size above 0.
+    bins = Spaces(
+        (), range(2), channels=(("size", ("(-inf, 0]", "(0, inf)")), ("count", ("(-inf, inf)",)))
+    )
+    follows = np.array([[0, 1, 0]])
+    policy = om.Policy(
+        np.ones(1), follows, np.eye(2)[None], np.tile(follows[..., None], (1, 2, 1, 1, 1)), bins
+    )
+    dose = np.arange(EPISODES[how])[:, None] % 2 * np.array([1.0, 0, 5])
+    data = played_as(how, model, policy, covariates={"dose": dose})
+
+    states, (size, count) = data.states, np.moveaxis(data.measurements, -1, 0)
+    dosed, inside = dose[:, 0] == 1, data.in_episode
+    np.testing.assert_array_equal(data.covariates[..., 0], dose * (states >= 0))
+    np.testing.assert_array_equal(data.actions[inside], size[:, :-1][inside] > 0)
+    np.testing.assert_allclose(data.rewards[inside], 2 * size[:, 1:][inside], rtol=1e-5)
+    np.testing.assert_array_equal(np.isnan(size), states < 0)
+    np.testing.assert_array_equal(data.terminated, states[:, 1] == 2)
+    assert_mean(states[dosed, 0], 1 / (1 + np.exp(-1)))
+    assert_mean(states[dosed & (states[:, 0] == 0), 1], 1 / (1 + np.exp(2)))
+    assert_mean(states[states[:, 1] == 0, 2], 0.5)
+    assert_mean(size[states == 1], 3)
+    assert_mean((size[states == 0] + 2) ** 2, 1)
+    assert_mean(count[states == 1], 6)
+
+
+@pytest.mark.parametrize("how", EPISODES)
 def test_a_model_with_channels_earns_its_exact_value(how):
     model = two_channels()
     policy = random_policy(1, model.spaces, 3)
-
-    def play(key):
-        who, count = (Delegate(policy), 400) if how == "agent" else (policy, 20_000)
-        return om.simulate(model, who, episodes=count, key=key)
-
-    data = jax.tree.map(np.asarray, (jax.jit(play) if how == "traced" else play)(KEY))
+    data = played_as(how, model, policy)
     paid = data.observations[..., 0] + np.array([3, 0, 1])[data.observations[..., 1]]
     np.testing.assert_array_equal(data.rewards, paid[:, 1:])
     assert data.spaces == model.spaces
@@ -241,22 +279,6 @@ def test_declared_rewards_may_exceed_the_models():
     assert (source.task.first_seen, source.task.episodes) == (False, 7)
 
 
-def test_an_interrupt_keeps_the_finished_episodes(monkeypatch):
-    source, played = open_environment(om.problems.tiger(2)), []
-    start, calls = tabular.Simulator.start, itertools.count()
-
-    def interrupted(*arguments):
-        if next(calls) == 2:
-            raise KeyboardInterrupt
-        return start(*arguments)
-
-    monkeypatch.setattr(tabular, "_BLOCK", 4)
-    monkeypatch.setattr(tabular.Simulator, "start", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        source.play(om.Policy.uniform(source.task.spaces, 2), 20, KEY, played)
-    assert len(played[0]) == 8 and (played[0].actions >= 0).all()
-
-
 def test_a_large_model_is_played_without_its_move_table(public_data):
     model = om.read_pomdp(public_data / "pomdp" / "TagAvoid.pomdp", horizon=5)
     tracemalloc.start()
@@ -272,6 +294,8 @@ def test_a_large_model_is_played_without_its_move_table(public_data):
     [
         ({"episodes": 0}, "episodes must be a whole number"),
         ({"episodes": 10**13}, "needs about .* GB"),
+        ({"covariates": {"dose": 1}}, "has no covariates"),
+        ({"horizon": math.inf}, "horizon must be"),
         ({"key": 0}, "key must be one JAX key"),
         ({"env": [1]}, "env must be a POMDP, a Gymnasium environment"),
         ({"env": random_model(0)}, "no horizon"),

@@ -8,10 +8,10 @@ from oracles import path_probabilities, random_model
 from test_simulation import assert_mean, coin_with_an_end, paying_model, random_policy
 
 import omle_jax as om
-from omle_jax.data.episodes import TERMINATED, UNSEEN
-from omle_jax.environments.returns import returns_of
-from omle_jax.environments.rollout import rollout
-from omle_jax.environments.tasks import task_of
+from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON
+from omle_jax.environments.environment import task_of
+from omle_jax.environments.simulator import rollout
+from omle_jax.model.task import returns_of
 
 KEY = jax.random.key(0)
 
@@ -98,6 +98,18 @@ def test_a_jax_environment_is_recorded_as_it_ran(play):
     paid = (expected[:, 1:] == 0) * (1 + data.actions) - 0.25 * (data.actions == 1)
     np.testing.assert_array_equal(data.rewards, paid)
     np.testing.assert_array_equal(data.endings, np.where(starts[:, 0] < 3, TERMINATED, UNSEEN))
+
+
+@pytest.mark.parametrize("play", [traced, untraced])
+def test_a_jax_environments_step_limit_and_masks_are_obeyed(play):
+    def step(key, time, action):
+        info = {"action_mask": jnp.arange(3) == time}
+        return 0, time + 1, 1.0, False, time == 2, info
+
+    data = play(om.JaxEnv(lambda key: (0, 0), step, 1, 3), episodes=20, horizon=5)
+    assert (data.steps == 3).all() and (data.endings == WENT_ON).all()
+    assert (data.actions[:, 1:3] == [0, 1]).all() and set(data.actions[:, 0]) == {0, 1, 2}
+    assert (data.masks.sum(-1)[:, :3] == [3, 1, 1]).all() and data.rewards.sum() == 60
 
 
 def test_a_fault_is_named_on_the_host_and_is_nan_when_traced():

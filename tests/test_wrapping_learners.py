@@ -4,10 +4,9 @@ import pytest
 from stepping import run_learner
 
 import omle_jax as om
-from omle_jax.learners.boosting import Boosted
-from omle_jax.learners.commit import ExploreThenCommit
 from omle_jax.learners.deterministic import Deterministic
 from omle_jax.learners.protocol import Proposal, Recommendation
+from omle_jax.learners.wrappers import Boosted, ExploreThenCommit
 
 # One step, in which action 1 pays with probability 0.9 and action 0 with 0.1.
 BANDIT = om.POMDP([1, 0], np.eye(2)[[[0, 0], [1, 1]]], [[0.9, 0.1], [0.1, 0.9]], [0, 1], horizon=1)
@@ -72,6 +71,16 @@ def test_commit_explores_then_plays_its_recommendation(explore, share):
     assert (data.actions[share:] == inner.guesses[0]).all()
     assert action(learner, state) == inner.guesses[0]
     assert sum(sum(p.episodes) for p in proposals if p.metrics["committed"]) == 1000 - share
+
+
+def test_earlier_episodes_reach_every_run_and_count_in_no_share():
+    settings = {"episodes": 100, "key": jax.random.key(0)}
+    log = om.simulate(BANDIT, episodes=500, key=jax.random.key(1))
+    for wrap, seen in (lambda one: Boosted(one, runs=2), [540] * 2), (ExploreThenCommit, [544]):
+        om.learn(BANDIT, wrap(inner := Guesser()), data=log, **settings)
+        assert inner.seen == seen
+    with pytest.raises(ValueError, match="neither data= nor"):
+        om.learn(BANDIT, Deterministic(xi=1.0), data=log, **settings)
 
 
 def test_commit_recommends_while_it_explores():

@@ -1,14 +1,15 @@
-"""The class of models to learn a problem in."""
+"""A learner by its name, and the class of models to learn a problem in."""
 
 from typing import Any
 
 import equinox as eqx
 
+from omle_jax import learners
 from omle_jax.analysis.revealing import revealing
-from omle_jax.cli.registry import AUTO, MODEL_CLASS
+from omle_jax.cli.learn_options import AUTO, LEARNERS, MODEL_CLASS
+from omle_jax.model.core import emitting, joint, learner_spaces
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces
-from omle_jax.model.symbols import emitting, learner_spaces
 
 WINDOWS = (1, 2, 3)
 # A smaller σ constrains nothing, and is no reason to pay for a longer window.
@@ -41,14 +42,33 @@ def model_class(model: POMDP, **given: Any) -> dict[str, Any]:
     return {name: given.get(name, chosen[name]) for name in MODEL_CLASS}
 
 
-def found_states(needs_states: bool, **given: Any) -> dict[str, Any]:
-    """`states` set to auto, unless the learner or a flag that is given needs their number."""
+def learner_class(model: POMDP | Spaces, needs_states: bool, **given: Any) -> dict[str, Any]:
+    """`states` set to auto, unless the learner or a flag that is given needs their number.
+
+    The class is then the model's own or, given only spaces, one with a state for each observation.
+    """
+    if needs_states and given.get("states") == AUTO:
+        raise ValueError("this learner cannot find its states; pass --states N")
     unusual = any(given.get(name, value) != value for name, value in _USUAL.items())
-    found = given.get("states") == AUTO or not ("states" in given or needs_states or unusual)
-    return {"states": AUTO} if found else {}
-
-
-def gymnasium_class(spaces: Spaces) -> dict[str, Any]:
-    """The class for a learner that must be told one."""
-    count = _MOST_GYM_STATES if spaces.open_observations else len(spaces.observations)
+    if given.get("states") == AUTO or not ("states" in given or needs_states or unusual):
+        return {"states": AUTO}
+    if isinstance(model, POMDP):
+        return model_class(joint(model), **given)
+    count = _MOST_GYM_STATES if model.open_observations else len(model.observations)
     return {"states": min(max(count, 2), _MOST_GYM_STATES), **_USUAL}
+
+
+def settings_of(name: str) -> tuple[str, ...]:
+    """The settings that the learner of this name takes."""
+    if name not in LEARNERS:
+        raise ValueError(f"there is no learner {name!r}; the learners are {', '.join(LEARNERS)}")
+    return LEARNERS[name][1]
+
+
+def make_learner(name: str, **settings: Any) -> Any:
+    """The learner of this name, with those of the settings that it takes."""
+    taken: dict[str, Any] = {key: settings.get(key) for key in settings_of(name)}
+    taken = {key: value for key, value in taken.items() if value not in (None, AUTO)}
+    kind = getattr(learners, LEARNERS[name][0])
+    wraps = name in ("explore-then-commit", "boosted")
+    return kind(learners.OMLE(**taken)) if wraps else kind(**taken)

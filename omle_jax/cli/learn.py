@@ -1,5 +1,7 @@
 """`omle learn`."""
 
+import ast
+import contextlib
 import math
 import sys
 import time
@@ -10,17 +12,28 @@ from typing import Any
 import jax
 
 from omle_jax.cli import sources
-from omle_jax.cli.problem import open_problem
-from omle_jax.cli.registry import AUTO, make_learner, settings_of
+from omle_jax.cli.choices import learner_class, make_learner, settings_of
+from omle_jax.cli.learn_options import AUTO, MODEL_CLASS
 from omle_jax.cli.terminal import SECONDS_BETWEEN_LINES, Result, facts, say
-from omle_jax.learners.driver import Metrics
+from omle_jax.environments.environment import simulate
+from omle_jax.learners.driver import Budget, Metrics
 from omle_jax.learners.run import Run
+from omle_jax.model.core import has_reward
+from omle_jax.model.dynamics import goes_on_for_ever, planning_task
+from omle_jax.model.pomdp import POMDP
+from omle_jax.model.spaces import Spaces
+from omle_jax.problems.catalogue import build
 from omle_jax.run.learning import learn, round_note
 from omle_jax.storage.archive import RUN_FILE
 from omle_jax.storage.folder import METRICS_FILE, saved_settings
 
-_EPISODES, _DETERMINISTIC_EPISODES = 300, 20_000
-_XI = 0.5
+_EPISODES, _DETERMINISTIC_EPISODES, _STEPS = 300, 20_000, 20_000
+_XI, _HORIZON = 0.5, 10
+# Without a step limit, the horizon is the longest of a few uniform episodes, and at most this.
+_TRIAL_EPISODES, _TRIAL_HORIZON = 20, 200
+
+# An environment, its labels, and a value for the flags of the task and of the model class.
+Problem = tuple[Any, Spaces, dict[str, Any]]
 
 
 def run(
@@ -38,33 +51,36 @@ def run(
 ) -> Result:
     """Learn, and sum the run up. `flags` are the settings, each None where it was left out."""
     name = learner.lower().replace("_", "-")
-    used = ("horizon", "discount", "episodes", *settings_of(name))
+    used = ("horizon", "discount", *Budget._fields, *settings_of(name))
     flags["states"] = _states(flags["states"])
+    if flags["horizon"] is not None and flags["horizon"].is_integer():
+        flags["horizon"] = int(flags["horizon"])
     given = {flag: value for flag, value in flags.items() if value is not None and flag in used}
     values = sources.reward_list(reward_values)
     # A learner that takes no window sees one step at a time.
-    assumed = {} if "window" in used else {"window": 1}
-    if resume and out is not None and "states" not in given:
-        assumed |= _saved_states(out)
-    found = open_problem(problem, assumed | given, reward, needs_states=name == "oom-ucb")
-    episodes = _DETERMINISTIC_EPISODES if name == "deterministic" else _EPISODES
-    settings = {"episodes": episodes, "xi": _XI, **found.settings, **assumed, **given}
+    known = {} if "window" in used else {"window": 1}
+    known |= (_saved_flags(out, given) if resume and out is not None else {}) | given
+    env, spaces, found = _problem(problem, known, reward, needs_states=name == "oom-ucb")
+    settings = {"xi": _XI, **found, **known}
+    if not known.keys() & set(Budget._fields):
+        episodes = _DETERMINISTIC_EPISODES if name == "deterministic" else _EPISODES
+        settings |= {"steps": _STEPS} if settings["horizon"] == math.inf else {"episodes": episodes}
     settings = {flag: settings[flag] for flag in used if settings.get(flag) is not None}
     chosen = _as_flags({flag: value for flag, value in settings.items() if flag not in given})
     unused = _as_flags({f: v for f, v in flags.items() if v is not None and f not in used})
 
     opening = f"Learning {problem} with {name}" + f", choosing {chosen}" * bool(chosen)
     result = learn(
-        found.env,
+        env,
         make_learner(name, **settings),
-        episodes=settings["episodes"],
+        **{name: settings.get(name) for name in Budget._fields},
         key=jax.random.key(seed),
         horizon=settings["horizon"],
         discount=settings["discount"],
-        reward=sources.rewards_in(reward, found.spaces),
+        reward=sources.rewards_in(reward, spaces),
         reward_values=values,
-        cost=sources.costs_by_label(cost, found.spaces.actions),
-        callback=None if quiet else _reporter(opening, settings["episodes"]),
+        cost=sources.costs_by_label(cost, spaces.actions),
+        callback=None if quiet else _reporter(opening, settings),
         progress=not quiet and sys.stderr.isatty(),
         out=out,
         resume=resume,
@@ -85,7 +101,11 @@ def run(
         "episodes": len(result.data),
         "rounds": len(result.history),
         **({} if result.value is None else {"value": result.value}),
-        **{k: last[k] for k in ("optimal_value", "regret", "regret_high", "return") if k in last},
+        **{
+            k: last[k]
+            for k in ("steps", "optimal_value", "regret", "regret_high", "return")
+            if k in last
+        },
         "states": result.model and result.model.states,
         "status": result.status,
         "problem": problem,
@@ -106,11 +126,63 @@ def _states(text: str | None) -> int | str | None:
         raise ValueError(f"--states takes a whole number or auto, not {text!r}") from None
 
 
-def _saved_states(out: Path) -> dict[str, int]:
-    """The number of states of the run that is resumed, which may have had another default."""
-    saved = saved_settings(out.expanduser())
-    text = saved.get("learner.states") or saved.get("learner.learner.states", "")
-    return {"states": int(text)} if text.isdigit() else {}
+def _saved_flags(out: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """What the run that is resumed has for the flags: they need not be today's defaults."""
+    saved: dict[str, Any] = {}
+    for name, text in saved_settings(out.expanduser()).items():
+        with contextlib.suppress(ValueError, SyntaxError):
+            value = math.inf if text == "inf" else ast.literal_eval(text)
+            saved[name.removeprefix("learner.").removeprefix("learner.")] = value
+    names = ["horizon", "discount", "xi", "beta", *(MODEL_CLASS if saved.get("states") else ())]
+    names += () if given.keys() & set(Budget._fields) else Budget._fields
+    return {name: saved[name] for name in names if saved.get(name) is not None}
+
+
+def _problem(
+    text: str, given: dict[str, Any], pairs: list[str] | None, needs_states: bool
+) -> Problem:
+    """The problem that `text` names, with a choice for the flags that are not given."""
+    horizon, path = given.get("horizon"), Path(text)
+    finite = None if horizon == math.inf else horizon
+    # The name comes first, or `omle learn tiger --out tiger` could not be resumed.
+    if name := sources.built_in(text):
+        model: POMDP = build(name, finite)
+    elif path.expanduser().exists() or path.suffix.lower() in (".pomdp", ".omle"):
+        model = sources.open_model(text, finite)
+    else:
+        return _gym_problem(text, given, needs_states)
+    reward, discount = sources.rewards_in(pairs, model.spaces), given.get("discount")
+    if reward is None and not has_reward(model):
+        raise ValueError("the model has no rewards; pass --reward LABEL=X, by observation")
+    endless = (
+        "steps" in given and "episodes" not in given and goes_on_for_ever(model, discount, reward)
+    )
+    horizon = given.get("horizon", math.inf if endless else model.horizon or _HORIZON)
+    tasked = planning_task(model, horizon, discount, reward)
+    task = {"horizon": horizon, "discount": tasked.discount}
+    return model, model.spaces, task | learner_class(tasked, needs_states, **given)
+
+
+def _gym_problem(text: str, given: dict[str, Any], needs_states: bool) -> Problem:
+    from omle_jax.environments.gym import GymLanes
+
+    try:
+        lanes = GymLanes(text)
+    except ValueError as error:
+        if error.__cause__ is None:
+            raise
+        raise ValueError(
+            f"{text!r} is no file, and {str(error).rstrip('.?')}; {sources.BUILT_IN}"
+        ) from None
+    with contextlib.closing(lanes):
+        spaces, horizon = lanes.spaces, given.get("horizon") or lanes.own_horizon()
+        if horizon is None:
+            trial = simulate(
+                lanes.env, episodes=_TRIAL_EPISODES, horizon=_TRIAL_HORIZON, key=jax.random.key(0)
+            )
+            horizon = max(int(trial.steps.max()), _HORIZON)
+    task = {"horizon": horizon, "discount": 1.0}
+    return text, spaces, task | learner_class(spaces, needs_states, **given)
 
 
 def _as_flags(settings: dict[str, Any]) -> str:
@@ -124,9 +196,10 @@ def _as_flags(settings: dict[str, Any]) -> str:
     return " ".join(typed(flag, value) for flag, value in settings.items())
 
 
-def _reporter(opening: str, episodes: int) -> Callable[[Metrics], None]:
+def _reporter(opening: str, settings: dict[str, Any]) -> Callable[[Metrics], None]:
     """Says what was chosen once the run is under way and, in a log with no bar, how far it is."""
-    spoke = -math.inf
+    spoke, unit = -math.inf, "steps" if "steps" in settings else "episodes"
+    total = f"/{settings[unit]}" if unit in settings else ""
 
     def report(metrics: Metrics) -> None:
         nonlocal spoke
@@ -135,7 +208,7 @@ def _reporter(opening: str, episodes: int) -> Callable[[Metrics], None]:
         if time.monotonic() - spoke > SECONDS_BETWEEN_LINES:
             spoke = time.monotonic()
             if not sys.stderr.isatty():
-                say(f"{metrics['episodes']}/{episodes} episodes, {round_note(metrics)}")
+                say(f"{metrics[unit]}{total} {unit}, {round_note(metrics)}")
 
     return report
 
@@ -143,6 +216,7 @@ def _reporter(opening: str, episodes: int) -> Callable[[Metrics], None]:
 def _outcome(result: Run) -> dict[str, Any]:
     last = result.history[-1]
     rows: dict[str, Any] = {"episodes": f"{len(result.data):,} in {len(result.history):,} rounds"}
+    rows["steps"] = f"{last['steps']:,}" if "steps" in last else None
     rows["last round's return"] = f"{last['return']:.6g}"
     if result.value is not None:
         best, regret = f"{last['optimal_value']:.6g}", f"{last['regret']:.6g}"

@@ -9,7 +9,6 @@ from omle_jax.cli.flags import (
     Costs,
     Discount,
     Given,
-    Horizon,
     Json,
     Quiet,
     Rewards,
@@ -17,8 +16,23 @@ from omle_jax.cli.flags import (
     flag,
     switch,
 )
-from omle_jax.cli.registry import LEARNERS
 from omle_jax.cli.terminal import run_command
+
+# The value of --states that has the learner find them.
+AUTO = "auto"
+MODEL_CLASS = ("states", "alpha", "window", "stationary", "emission_given")
+# Each learner's class in `omle_jax.learners`, and the settings that it takes.
+LEARNERS = {
+    "omle": ("OMLE", (*MODEL_CLASS, "beta")),
+    "greedy": ("Greedy", MODEL_CLASS),
+    "epsilon-greedy": ("EpsilonGreedy", MODEL_CLASS),
+    "posterior-sampling": ("PosteriorSampling", MODEL_CLASS),
+    "uniform-then-commit": ("UniformThenCommit", MODEL_CLASS),
+    "explore-then-commit": ("ExploreThenCommit", (*MODEL_CLASS, "beta")),
+    "boosted": ("Boosted", (*MODEL_CLASS, "beta")),
+    "deterministic": ("Deterministic", ("xi",)),
+    "oom-ucb": ("OOMUCB", ("states", "alpha", "stationary")),
+}
 
 
 def learn(
@@ -29,13 +43,18 @@ def learn(
             help="A built-in name such as tiger, a .POMDP file, a saved model or a Gymnasium id.",
         ),
     ],
-    horizon: Horizon = None,
+    horizon: Annotated[
+        float | None, flag("N|inf", "The number of actions in an episode; inf for no end.")
+    ] = None,
     discount: Discount = None,
     episodes: Annotated[int | None, flag("N", "How many episodes to play.")] = None,
+    steps: Annotated[int | None, flag("N", "How many actions to take in all.")] = None,
+    seconds: Annotated[float | None, flag("X", "How long to learn for.")] = None,
     seed: Seed = 0,
     learner: Annotated[str, flag("NAME", f"One of {', '.join(LEARNERS)}.")] = "omle",
     states: Annotated[
-        str | None, flag("N|auto", "Hidden states in the learner's models; auto finds them.")
+        str | None,
+        flag("N|auto", "Hidden states in the learner's models. Left out, it finds them."),
     ] = None,
     alpha: Annotated[float | None, flag("X", "Their least revealing strength; 0 for any.")] = None,
     window: Annotated[int | None, flag("M", "The steps over which that is measured.")] = None,
@@ -51,7 +70,7 @@ def learn(
     reward_values: Annotated[str | None, flag("X,Y", "The rewards that can occur.")] = None,
     cost: Costs = None,
     out: Annotated[Path | None, flag("DIR", "Keep the run, its metrics and plots here.")] = None,
-    resume: Annotated[bool, switch("--resume", "Go on with the run in --out.")] = False,
+    resume: Annotated[bool, switch("--resume", "Go on with, or extend, the run in --out.")] = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:

@@ -1,9 +1,8 @@
 """An environment written in JAX."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,21 +10,34 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import float_type, is_traced, replaced
+from omle_jax.base.arrays import float_type, is_traced
 from omle_jax.base.display import Summarised
-from omle_jax.model.pomdp import Reward, reward_table
-from omle_jax.model.spaces import Spaces, as_labels, as_reward_values, show
+from omle_jax.model.policy import as_mask
+from omle_jax.model.spaces import Spaces, as_labels, show
+
+
+class Outcome(NamedTuple):
+    """What a reset or a step gives: in a `JaxEnv`, and in a model. `seen` is -1 if nothing is."""
+
+    state: Any
+    seen: Any
+    reward: Any = 0.0
+    terminated: Any = False
+    truncated: Any = False
+    mask: Any = None
+    readings: Any = None
 
 
 class JaxEnv(Summarised, eqx.Module):
     """An environment given by two pure functions, with their arguments in gymnax's order.
 
     Observations and actions are indices. An observation of None or -1 means that nothing is seen.
-    Further return values are ignored.
+    Either function may return a dict `info` last, whose "action_mask" is obeyed.
 
     Args:
         reset: `reset(key) -> observation, state`. The state is any tree of arrays.
-        step: `step(key, state, action) -> observation, state, reward, terminated`.
+        step: `step(key, state, action) -> observation, state, reward, terminated`, and then
+            `truncated`, a boolean, if the environment has a step limit.
         observations: The number of observations, or their labels.
         actions: The number of actions, or their labels.
 
@@ -59,16 +71,34 @@ class JaxEnv(Summarised, eqx.Module):
             as_labels("observations", observations), as_labels("actions", actions), ends=ends
         )
 
-    def reset(self, key: Array) -> tuple[Array, Any]:
-        """The first observation's index and the first state."""
-        observation, state, *_ = self._reset(key)
-        return _index(observation), state
+    def reset(self, key: Array) -> Outcome:
+        """The start of an episode."""
+        observation, state, *rest = self._reset(key)
+        return Outcome(state, _index(observation), mask=self._mask(rest))
 
-    def step(self, key: Array, state: Any, action: Array) -> tuple[Array, Any, Array, Array]:
-        """The observation's index, the state, the reward and whether the episode has ended."""
-        observation, after, reward, terminated, *_ = self._step(key, state, action)
-        reward = jnp.asarray(reward, float_type()).reshape(())
-        return _index(observation), after, reward, jnp.asarray(terminated, bool).reshape(())
+    def step(self, key: Array, state: Any, action: Array) -> Outcome:
+        """What follows an action."""
+        observation, after, reward, terminated, *rest = self._step(key, state, action)
+        has_limit = rest and eqx.is_array_like(rest[0]) and jnp.result_type(rest[0]) == np.bool_
+        return Outcome(
+            after,
+            _index(observation),
+            jnp.asarray(reward, float_type()).reshape(()),
+            jnp.asarray(terminated, bool).reshape(()),
+            jnp.asarray(rest[0] if has_limit else False).reshape(()),
+            self._mask(rest),
+        )
+
+    @property
+    def masked(self) -> bool:
+        """Whether its steps come with action masks."""
+        key = jax.eval_shape(jax.random.key, 0)
+        after = jax.eval_shape(lambda key: self.step(key, self.reset(key).state, jnp.int32(0)), key)
+        return after.mask is not None
+
+    def _mask(self, rest: list[Any]) -> Array | None:
+        mask = rest[-1].get("action_mask") if rest and isinstance(rest[-1], Mapping) else None
+        return None if mask is None else jnp.asarray(as_mask(mask, len(self.spaces.actions)))
 
     def _facts(self) -> dict[str, Any]:
         return {
@@ -76,13 +106,6 @@ class JaxEnv(Summarised, eqx.Module):
             "observations": show(self.spaces.observations),
             "can end early": "yes" if self.spaces.ends else None,
         }
-
-
-def with_rewards(env: JaxEnv, horizon: int, reward: Reward | None, reward_values: Any) -> JaxEnv:
-    """The environment with what the caller declared of its rewards."""
-    values = None if reward_values is None else as_reward_values(reward_values)
-    table = None if reward is None else reward_table(reward, env.spaces, horizon)
-    return replaced(env, spaces=dataclasses.replace(env.spaces, rewards=values), reward=table)
 
 
 def _index(observation: Any) -> Array:

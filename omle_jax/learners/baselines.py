@@ -7,12 +7,11 @@ import jax
 
 from omle_jax.base.arrays import is_traced, replaced, take
 from omle_jax.base.checks import check_count, check_number
-from omle_jax.learners.budget import exploiting
-from omle_jax.learners.commit import default_share
 from omle_jax.learners.dense import State
 from omle_jax.learners.likelihood_based import LikelihoodLearner
-from omle_jax.learners.protocol import Proposal
+from omle_jax.learners.protocol import Proposal, exploiting
 from omle_jax.learners.round import Choice, Round
+from omle_jax.learners.wrappers import default_share
 from omle_jax.model.policy import Policy
 
 _SWEEPS = 8

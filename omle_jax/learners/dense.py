@@ -10,7 +10,6 @@ from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.compilation import quick_jit
 from omle_jax.base.keys import generator
 from omle_jax.data.episodes import Episodes
-from omle_jax.environments.returns import episode_returns
 from omle_jax.families.base import Family
 from omle_jax.families.model_class import public_model, unusable
 from omle_jax.inference import sharding
@@ -22,7 +21,7 @@ from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.mixture import mixed
 from omle_jax.model.policy import Policy, then_uniform
 from omle_jax.model.symbols import emitting
-from omle_jax.model.task import Task
+from omle_jax.model.task import Task, episode_returns
 from omle_jax.planning.point_based import as_policy
 from omle_jax.planning.solver import sized_plan
 from omle_jax.search.goals import Objective

@@ -52,6 +52,11 @@ class LikelihoodLearner(rounds.Explorer):
         """Whether it finds its own states, having been told neither `states` nor `family`."""
         return self.states is None and self.family is None
 
+    @property
+    def off_policy(self) -> bool:
+        """Whether `observe` takes any episodes, proposed or not."""
+        return not getattr(self, "mixture", False)
+
     def _needs_states(self, **given: bool) -> None:
         for name in given:
             if given[name] and self.grows:

@@ -12,8 +12,7 @@ from omle_jax.base.arrays import choose, replaced, take
 from omle_jax.base.compilation import quick_jit, with_one_vmap
 from omle_jax.base.display import Summarised
 from omle_jax.data.episodes import Episodes
-from omle_jax.environments.returns import returns_of
-from omle_jax.environments.rollout import Trajectory, rollout
+from omle_jax.environments.simulator import Trajectory, rollout
 from omle_jax.families.base import Family
 from omle_jax.inference.batch import Batch
 from omle_jax.inference.encoding import encode
@@ -22,7 +21,7 @@ from omle_jax.learners.likelihood_based import LikelihoodLearner
 from omle_jax.model.policy import Policy, in_spaces
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.symbols import emitting
-from omle_jax.model.task import Task
+from omle_jax.model.task import Task, returns_of
 from omle_jax.planning.evaluation import Controller, evaluate
 from omle_jax.planning.point_based import as_policy
 from omle_jax.search.goals import Objective

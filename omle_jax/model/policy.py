@@ -1,22 +1,38 @@
 """Policies as controllers, with a layer of nodes for each step or with cycles."""
 
+import bisect
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from omle_jax.base.arrays import AnyArray, at_step, float_type, is_traced, namespace, replaced
-from omle_jax.base.checks import check_horizon
+from omle_jax.base.arrays import AnyArray, float_type, is_traced, namespace, replaced
+from omle_jax.base.checks import check_horizon, check_key
 from omle_jax.base.display import Summarised
-from omle_jax.model.acting import Node, check_node, host_draw, traced_step
-from omle_jax.model.spaces import Spaces, match, nearest_reward, show
+from omle_jax.base.draws import draw
+from omle_jax.base.keys import generator
+from omle_jax.model.spaces import Labels, Spaces, match, nearest_reward, show
 
 # A number of actions, or `math.inf`.
 Horizon: TypeAlias = Any
+
+_NEEDS_KEY = "this policy is stochastic here; pass key="
+
+
+class Node(NamedTuple):
+    """Where a policy stands: actions taken so far, its last node and its last action's index."""
+
+    step: Any
+    node: Any
+    action: Any
 
 
 class Policy(Summarised, eqx.Module):
@@ -44,17 +60,18 @@ class Policy(Summarised, eqx.Module):
     spaces: Spaces = eqx.field(static=True)
 
     @classmethod
-    def uniform(cls, spaces: Spaces, horizon: int) -> "Policy":
+    def uniform(cls, spaces: Spaces, horizon: Horizon) -> "Policy":
         """Every action equally likely for `horizon` steps. `spaces` is a model's or a task's."""
-        count = len(_checked(spaces).actions)
-        return _blind(np.full((check_horizon(horizon), count), 1 / count), spaces)
+        count, cycles = len(_checked(spaces).actions), is_endless(horizon)
+        layers = 1 if cycles else check_horizon(horizon)
+        return _blind(np.full((layers, count), 1 / count), spaces, cycles)
 
     @classmethod
     def from_actions(cls, spaces: Spaces, actions: Sequence[Any]) -> "Policy":
         """The given actions, by label and in order, whatever is seen."""
         check_horizon(len(actions))
         indices = [_checked(spaces).action_index(action) for action in actions]
-        return _blind(np.eye(len(spaces.actions))[indices], spaces)
+        return _blind(np.eye(len(spaces.actions))[indices], spaces, cycles=False)
 
     @classmethod
     def mixture(cls, policies: Sequence["Policy"]) -> "Policy":
@@ -98,7 +115,13 @@ class Policy(Summarised, eqx.Module):
         return Node(0, 0, 0)
 
     def act(
-        self, node: Node, observation: Any, *, reward: float | None = None, key: Any = None
+        self,
+        node: Node,
+        observation: Any,
+        *,
+        reward: float | None = None,
+        key: Any = None,
+        mask: Any = None,
     ) -> tuple[Any, Node]:
         """The next action, in the user's own labels, and the node for the next call.
 
@@ -108,44 +131,59 @@ class Policy(Summarised, eqx.Module):
             reward: The last action's reward. Needed, after the first step, if rewards are symbols.
             key: A JAX key, needed where the policy is stochastic. One key can serve a whole
                 episode, since the step is folded into it.
+            mask: `[A]`, nonzero for the actions that are allowed now, as Gymnasium's
+                `info["action_mask"]` is. They share the others' probability in proportion. If
+                they have none, one is drawn uniformly or, without a key, the first is taken.
         """
-        if is_traced(self, node, observation, reward, key):
+        if is_traced(self, node, observation, reward, key, mask):
             raise ValueError("act works on labels and cannot be traced; use policy.step, by index")
-        check_policy(self, 1)
-        check_node(self, node, reward)
-        step, seen = int(node.step), self.spaces.observation_index(observation)
+        _check_step(self, node, reward)
+        actor, step, seen = Actor(self), int(node.step), self.spaces.observation_index(observation)
         if step == 0:
-            salt = (0, 1) if self.horizon == math.inf else (self.horizon,)
-            index = self.opening[host_draw(self.weights, key, *salt), seen]
+            index = actor.start(seen, _host_uniform(self.weights, key, 0, 1))
         else:
-            by_action = at_step(self.successor, step - 1)[node.node]
-            index = at_step(by_action, node.action)[seen, self._reward_index(reward)]
-        action = host_draw(at_step(self.action_probs, step)[index], key, step)
+            index = actor.follow(step - 1, node.node, node.action, seen, reward)
+        probs = actor.probs(step, index)
+        if mask is not None:
+            mask = as_mask(mask, len(probs), step)
+            spurned = key is None and not probs[mask].any()
+            probs = np.arange(len(mask)) == mask.argmax() if spurned else masked(probs, mask)
+        action = draw(probs, (), _host_uniform(probs, key, step))
         return self.spaces.actions[action], Node(step + 1, int(index), action)
 
     def step(
-        self, node: Node, observation: Any, *, reward: Any = None, key: Any = None
+        self, node: Node, observation: Any, *, reward: Any = None, key: Any = None, mask: Any = None
     ) -> tuple[Int[AnyArray, ""], Node]:
         """`act` by index, for use under `jit`, `vmap` and `scan`.
 
         Traced values cannot be checked. A traced observation out of range counts as not observed,
         and a traced reward as the nearest that the policy reads. The action is -1 past the horizon,
-        and where a traced policy is stochastic and has no key.
+        where a traced policy is stochastic and has no key, and where a traced mask allows nothing.
 
         Args:
             node: From `start` or the last `step`.
             observation: The index of what was just seen; -1 or None if nothing was.
             reward: The last action's reward, as a number. It is ignored at the first step.
             key: As for `act`.
+            mask: As for `act`.
         """
-        check_policy(self, 1)
-        check_node(self, node, reward)
-        if not is_traced(node, reward) and node.step > 0:
-            self._reward_index(reward)
-        return traced_step(self, node, -1 if observation is None else observation, reward, key)
-
-    def _reward_index(self, reward: Any) -> int:
-        return 0 if self.spaces.rewards is None else self.spaces.reward_index(reward)
+        _check_step(self, node, reward)
+        count = len(self.spaces.observations)
+        seen: Any = -1 if observation is None else observation
+        seen = seen if is_traced(seen) else np.asarray(seen)
+        if jnp.shape(seen) != () or seen.dtype.kind not in "iub":
+            raise ValueError(
+                f"step takes one observation's index, not {observation!r}; use act for labels, "
+                "and jax.vmap for several episodes"
+            )
+        if not (is_traced(seen) or self.spaces.open_observations or -1 <= seen < count):
+            raise ValueError(f"observation {seen} is out of range: the policy has {count}")
+        if key is None and not is_traced(self):
+            tables = self.weights, self.action_probs
+            if any((np.count_nonzero(np.asarray(table), axis=-1) > 1).any() for table in tables):
+                raise ValueError(_NEEDS_KEY)
+        mask = None if mask is None else as_mask(mask, len(self.spaces.actions), node.step)
+        return _step(self, node, seen, reward, None if key is None else check_key(key), mask)
 
     def _facts(self) -> dict[str, Any]:
         mixed = self.weights.shape[-1]
@@ -158,6 +196,125 @@ class Policy(Summarised, eqx.Module):
             "observations": show(self.spaces.observations),
             "rewards read": self.spaces.rewards and show(self.spaces.rewards),
         }
+
+
+def _check_step(policy: Policy, node: Any, reward: Any) -> None:
+    """Refuse a step that cannot be taken from `node`, as far as that is not traced."""
+    check_policy(policy, 1)
+    if not isinstance(node, Node):
+        raise ValueError(f"node must come from start() or the last act(), not be {node!r}")
+    if np.ndim(node.step):
+        raise ValueError("a policy steps one episode at a time; use jax.vmap for several")
+    known = not is_traced(node.step)
+    if known and int(node.step) >= policy.horizon:
+        raise ValueError(f"the policy has taken all {policy.horizon} actions of its horizon")
+    if policy.spaces.rewards is None or (known and node.step == 0):
+        return
+    if reward is None:
+        where = f"step {node.step}: " if known else ""
+        raise ValueError(f"{where}this policy reads rewards; pass reward=")
+    if known and not is_traced(reward):
+        policy.spaces.reward_index(reward)
+
+
+class Actor:
+    """The step of a policy, by index: for one episode or a batch, in NumPy or traced.
+
+    An observation is its column in the policy, with -1 for none. Nothing is checked or copied.
+    """
+
+    def __init__(self, policy: Policy, xp: Any = np) -> None:
+        self._weights, self._opening = xp.asarray(policy.weights), xp.asarray(policy.opening)
+        self._probs, self._successor = xp.asarray(policy.action_probs), xp.asarray(policy.successor)
+        self._moves, _, self._by_action = self._successor.shape[:3]
+        self._rewards = values = policy.spaces.rewards or ()
+        self._midpoints = [(low + high) / 2 for low, high in itertools.pairwise(values)]
+
+    def start(self, seen: Any, uniform: Any) -> Any:
+        """The first node. A uniform number draws one of the mixed controllers."""
+        return self._opening[draw(self._weights, (), uniform), seen]
+
+    def probs(self, step: Any, node: Any) -> Any:
+        """The node's distribution over actions."""
+        return self._probs[step % len(self._probs), node]
+
+    def choose(self, step: Any, node: Any, uniform: Any, mask: Any = None) -> Any:
+        """The action that a uniform number draws. One episode may have a `mask`."""
+        if mask is None and not isinstance(uniform, float):
+            return draw(self._probs[step % len(self._probs)], (node,), uniform)
+        probs = self.probs(step, node)
+        return draw(probs if mask is None else masked(probs, mask), (), uniform)
+
+    def follow(self, step: Any, node: Any, action: Any, seen: Any, reward: Any) -> Any:
+        """The node after the action of `step`. A reward counts as the nearest that it reads."""
+        if not self._moves:
+            return node
+        if isinstance(reward, float) or not self._midpoints:
+            paid = bisect.bisect_left(self._midpoints, reward)
+        else:
+            paid = nearest_reward(reward, self._rewards)[0]
+        return self._successor[step % self._moves, node, action % self._by_action, seen, paid]
+
+
+@jax.jit
+def _step(
+    policy: Policy, node: Node, seen: Any, reward: Any, key: Any, mask: Any
+) -> tuple[jax.Array, Node]:
+    actor, seen = Actor(policy, jnp), jnp.asarray(seen, jnp.int32)
+    seen = jnp.where((seen >= 0) & (seen < len(policy.spaces.observations)), seen, -1)
+    uniforms = jnp.zeros(2)
+    if key is not None:
+        uniforms = jax.random.uniform(jax.random.fold_in(key, node.step), (2,))
+    later = actor.follow(node.step - 1, *node[1:], seen, 0.0 if reward is None else reward)
+    index = jnp.where(node.step == 0, actor.start(seen, uniforms[0]), later)
+    able = (node.step < policy.horizon) & (mask is None or mask.any())
+    if key is None:
+        able &= ((actor.probs(node.step, index) > 0).sum() == 1) & ((policy.weights > 0).sum() == 1)
+    action = jnp.where(able, actor.choose(node.step, index, uniforms[1], mask), -1)
+    moved = Node(*(jnp.asarray(part, jnp.int32) for part in (node.step + 1, index, action)))
+    return moved.action, moved
+
+
+def _host_uniform(probs: Any, key: Any, *salt: int) -> float:
+    """A number to draw from `probs` with. A certain draw needs no key."""
+    if np.count_nonzero(np.asarray(probs)) == 1:
+        return 0.0
+    if key is None:
+        raise ValueError(_NEEDS_KEY)
+    return generator(key, *salt).random()
+
+
+def masked(probs: Any, mask: Any) -> Any:
+    """The allowed actions' weights: their probabilities or, if they have none, equal ones."""
+    kept = probs * mask
+    return kept + (mask & ~kept.any(-1, keepdims=True))
+
+
+def as_mask(mask: Any, count: int, step: Any = None) -> Any:
+    """`[count]` booleans. An action with parts may have a mask for each, as in Gymnasium.
+
+    Given the `step` at which it is to be used, a mask that allows nothing is refused.
+    """
+    xp = np if isinstance(mask, np.ndarray) else namespace(mask)
+
+    def flat(parts: Any) -> Any:
+        if isinstance(parts, Mapping):
+            parts = tuple(parts.values())
+        if not (isinstance(parts, tuple) and parts and not np.isscalar(parts[0])):
+            return xp.asarray(parts).ravel()
+        return functools.reduce(lambda a, b: xp.outer(a, b).ravel(), map(flat, parts))
+
+    allowed = flat(mask)
+    if len(allowed) != count or allowed.dtype.kind not in "biuf":
+        raise ValueError(f"an action mask needs a 0 or 1 for each of {count} actions, not {mask!r}")
+    if step is not None and xp is np and not allowed.any():
+        raise ValueError(f"step {step}: the action mask allows no action")
+    return allowed != 0
+
+
+def is_endless(horizon: Any) -> bool:
+    """Whether a user's horizon is `math.inf`."""
+    return isinstance(horizon, float) and horizon == math.inf
 
 
 def check_policy(policy: Any, horizon: Horizon) -> None:
@@ -183,22 +340,9 @@ def in_spaces(policy: Policy, spaces: Spaces, owner: str = "the model") -> Polic
         spaces.rewards,
     ):
         return replaced(policy, spaces=spaces)
-    if own.open_observations:
-        seen = np.array([own.observation_index(label) for label in spaces.observations], int)
-    else:
-        seen = match("observation", spaces.observations, own.observations, (owner, "the policy"))
-    seen = np.append(seen, len(own.observations))
+    seen = columns(own, spaces.observations, owner)
     actions = match("action", own.actions, spaces.actions, ("the policy", owner))
-    paid = np.zeros(spaces.symbol_shape[1], int)
-    if own.rewards is not None:
-        if spaces.rewards is None:
-            raise ValueError(f"the policy reads rewards, but {owner} does not emit them")
-        paid, declared = nearest_reward(np.asarray(spaces.rewards), own.rewards)
-        if not (own.open_rewards or declared.all()):
-            raise ValueError(
-                f"{owner} can pay {spaces.rewards[int(declared.argmin())]:g}, but the policy "
-                f"reads only {show(own.rewards)}"
-            )
+    paid = reward_columns(own, spaces, owner)
     source = np.zeros(len(spaces.actions), int)
     source[actions] = np.arange(len(actions))
     offered = np.isin(np.arange(len(spaces.actions)), actions)
@@ -210,6 +354,29 @@ def in_spaces(policy: Policy, spaces: Spaces, owner: str = "the model") -> Polic
         successor if successor.shape[2] == 1 else successor[:, :, source],
         spaces,
     )
+
+
+def columns(own: Spaces, labels: Labels, owner: str) -> Int[np.ndarray, " O+1"]:
+    """A policy's column for each of `owner`'s observations, and last for none. That one is -1."""
+    if not own.open_observations:
+        return np.append(match("observation", labels, own.observations, (owner, "the policy")), -1)
+    known = {label: column for column, label in enumerate(own.observations)}
+    return np.array([*(known.get(label, -1) for label in labels), -1])
+
+
+def reward_columns(own: Spaces, spaces: Spaces, owner: str) -> Int[np.ndarray, " R"]:
+    """A policy's column for each of `owner`'s rewards. One that it cannot read is refused."""
+    if own.rewards is None:
+        return np.zeros(len(spaces.rewards or (0,)), int)
+    if spaces.rewards is None:
+        raise ValueError(f"the policy reads rewards, but {owner} does not emit them")
+    paid, declared = nearest_reward(np.asarray(spaces.rewards), own.rewards)
+    if not (own.open_rewards or declared.all()):
+        raise ValueError(
+            f"{owner} can pay {spaces.rewards[int(declared.argmin())]:g}, but the policy "
+            f"reads only {show(own.rewards)}"
+        )
+    return paid
 
 
 def unrolled(policy: Policy, horizon: int) -> Policy:
@@ -237,13 +404,13 @@ def _checked(spaces: Any) -> Spaces:
     return spaces
 
 
-def _blind(action_probs: np.ndarray, spaces: Spaces) -> Policy:
+def _blind(action_probs: np.ndarray, spaces: Spaces, cycles: bool) -> Policy:
     spaces = dataclasses.replace(spaces, rewards=None, ends=False)
-    columns = len(spaces.observations) + 1
+    seen = len(spaces.observations) + 1
     return Policy(
         np.ones(1, float_type()),
-        np.zeros((1, columns), np.int32),
+        np.zeros((1, seen), np.int32),
         action_probs[:, None].astype(float_type()),
-        np.zeros((len(action_probs) - 1, 1, 1, columns, 1), np.int32),
+        np.zeros((len(action_probs) - 1 + cycles, 1, 1, seen, 1), np.int32),
         spaces,
     )

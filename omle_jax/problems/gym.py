@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from omle_jax.base.checks import check_count
-from omle_jax.environments.gym_lanes import WRAPPED, Wrapped
-from omle_jax.environments.tabular import Simulator
-from omle_jax.model.joint import joint
+from omle_jax.environments import simulator
+from omle_jax.environments.gym import WRAPPED, Wrapped
+from omle_jax.model.core import joint
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.problems.catalogue import BUILDERS, is_drawn
 
@@ -32,7 +32,7 @@ class ModelEnv(gymnasium.Env):
             )
         self.model = model
         model = joint(model)
-        self._simulator = Simulator(model)
+        self._env = simulator.ModelEnv(model)
         self._nothing_yet = len(model.spaces.observations)
         self.observation_space = gymnasium.spaces.Discrete(
             self._nothing_yet + (not model.first_seen)
@@ -42,17 +42,15 @@ class ModelEnv(gymnasium.Env):
             "render_modes": [],
             WRAPPED: Wrapped(model.spaces, model.first_seen, model.horizon),
         }
-        self._state: np.ndarray | None = None
-        self._steps = 0
+        self._state: Any = None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[int, dict[str, Any]]:
         """Start an episode."""
         super().reset(seed=seed)
-        self._state, seen = self._simulator.start(1, self.np_random)
-        self._steps = 0
-        return int(seen[0]) if self.model.first_seen else self._nothing_yet, {}
+        self._state, seen = self._env.reset(iter(self.np_random.random, None))[:2]
+        return seen if self.model.first_seen else self._nothing_yet, {}
 
     def step(self, action: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
         """Take one action. The episode is truncated at the model's horizon."""
@@ -60,16 +58,13 @@ class ModelEnv(gymnasium.Env):
             raise gymnasium.error.ResetNeeded("no episode is under way; call reset()")
         if not self.action_space.contains(action):
             raise ValueError(f"the action {action!r} is outside {self.action_space}")
-        states, outcome = self._simulator.step(
-            self._steps, self._state, np.array([action], int), self.np_random
-        )
-        self._steps += 1
-        seen, reward = int(outcome.seen[0]), float(outcome.rewards[0])
+        after = self._env.step(iter(self.np_random.random, None), self._state, int(action))
+        reward = float(after.reward)
         if self.model.cost is not None:
             reward -= float(np.asarray(self.model.cost)[action])
-        terminated, truncated = bool(outcome.ended[0]), self._steps == self.model.horizon
-        self._state = None if terminated or truncated else states
-        return seen, reward, terminated, truncated, {}
+        terminated, truncated = bool(after.terminated), after.state[0] == self.model.horizon
+        self._state = None if terminated or truncated else after.state
+        return after.seen, reward, terminated, truncated, {}
 
 
 def make_problem(

@@ -1,11 +1,11 @@
-"""A progress bar for long calls, on standard error in a terminal and inline in a notebook."""
+"""A progress bar for long calls, on standard error."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-Update = Callable[..., None]
+_COUNTED = "{desc} |{bar:20}| {n:,.0f}/{total:,.0f} {unit}, {remaining} left{postfix}"
 
 
 def check_show(show: Any) -> bool | None:
@@ -16,73 +16,29 @@ def check_show(show: Any) -> bool | None:
 
 
 @contextlib.contextmanager
-def progress_bar(description: str, total: int | None, show: bool | None) -> Iterator[Update]:
+def progress_bar(
+    description: str, total: float | None, show: bool | None, start: float = 0, unit: str = ""
+) -> Iterator[Callable[..., None]]:
     """Yields `update(completed, note="")`, which moves the bar and sets the text beside it.
 
     Args:
         description: The text in front of the bar.
         total: The value of `completed` at the end, or None if that is not known.
         show: True or False. None shows the bar only in a terminal or a notebook.
+        start: The value of `completed` at the start.
+        unit: What it counts.
     """
-    console = _console(check_show(show))
-    if console is None:
-        yield lambda completed, note="": None
-        return
-    from rich import progress
-    from rich.table import Column
+    from tqdm import tqdm
 
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=20),
-        *([] if total is None else [progress.MofNCompleteColumn()]),
-        progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.fields[note]}", markup=False, table_column=Column(no_wrap=True)),
-        console=console,
-        refresh_per_second=4,
-        # Redirecting would send what a callback prints to standard error, with the bar.
-        redirect_stdout=console.is_terminal and sys.stdout.isatty(),
-    )
-    task = bar.add_task(description, total=total, note="")
-    with _in_notebook(bar) if console.is_jupyter else _in_terminal(bar) as draw:
+    if check_show(show) is None:
+        show = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    with tqdm(
+        desc=description, total=total, initial=min(start, total or 0), unit=unit, disable=not show,
+        bar_format=_COUNTED if total else "{desc} {elapsed}{postfix}", miniters=0, smoothing=0,
+    ) as bar:  # fmt: skip
 
         def update(completed: float, note: str = "") -> None:
-            bar.update(task, completed=completed, note=note)
-            draw()
+            bar.set_postfix_str(note, refresh=False)
+            bar.update(min(completed, total or completed) - bar.n)
 
         yield update
-
-
-def _console(show: bool | None) -> Any:
-    """Where the bar is drawn, or None if it is not."""
-    if show is False:
-        return None
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    return console if show or console.is_jupyter or console.is_terminal else None
-
-
-@contextlib.contextmanager
-def _in_terminal(bar: Any) -> Iterator[Callable[[], None]]:
-    with bar:
-        yield lambda: None
-
-
-@contextlib.contextmanager
-def _in_notebook(bar: Any) -> Iterator[Callable[[], None]]:
-    """One output that is redrawn in place. rich's own live display would need ipywidgets."""
-    from IPython.display import display
-
-    handle = display(bar.make_tasks_table(bar.tasks), display_id=True)
-    drawn = bar.get_time()
-
-    def draw() -> None:
-        nonlocal drawn
-        if bar.get_time() - drawn > 0.25:
-            handle.update(bar.make_tasks_table(bar.tasks))
-            drawn = bar.get_time()
-
-    try:
-        yield draw
-    finally:
-        handle.update(bar.make_tasks_table(bar.tasks))

@@ -7,11 +7,11 @@ from jax.sharding import Mesh
 
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_count, check_key, check_memory
+from omle_jax.environments.environment import task_of
 from omle_jax.environments.jax_env import JaxEnv
-from omle_jax.environments.tasks import task_of
 from omle_jax.inference.sharding import checked_mesh
 from omle_jax.learners import OMLE, Greedy, UniformThenCommit
-from omle_jax.learners.budget import check_learner
+from omle_jax.learners.protocol import check_learner
 from omle_jax.learners.training import Trained, run
 from omle_jax.model.pomdp import POMDP, Reward
 

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -19,21 +19,45 @@ from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task
 
 Settings = dict[str, str]
+# What an object was made from, by name.
+Fields = Callable[[Any], dict[str, Any]]
 
 _DEEPEST = 8  # a user's object may refer to itself
 _LONGEST = 60
-# Fields that the first release lacked count only when set, so that its checksums still match.
-_LATER_FIELDS = {"cost", "first_unseen", "channels", "open_observations", "open_rewards"}
-_LATER_FIELDS |= {"covariates", "effects"}
 # Wrappers that only watch an environment.
 _PASSIVE = ("OrderEnforcing", "PassiveEnvChecker", "Record", "Render", "HumanRendering")
+# What a function holds, or an environment keeps, that is taken for a setting and not for its state.
+_FIXED = numbers.Number, str, tuple, np.ndarray, jax.Array
 
 
-def run_settings(env: Any, learner: Any, task: Task, key: Any) -> Settings:
-    """Everything that decides a run's result. A Gymnasium environment is made, and not an id."""
+def made_from(value: Any) -> dict[str, Any]:
+    """What an object was made from, leaving out whatever it has noted since."""
+    if inspect.isfunction(value):
+        held = inspect.getclosurevars(value).nonlocals.items()
+        fixed = {k: v for k, v in held if isinstance(v, _FIXED) or inspect.isfunction(v)}
+        return {"code": value.__code__, "defaults": value.__defaults__, "closure": fixed}
+    if inspect.iscode(value):
+        return {"code": value.co_code, "constants": value.co_consts, "names": value.co_names}
+    if isinstance(value, functools.partial):
+        return {"function": value.func, "args": value.args, "keywords": value.keywords}
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+    else:
+        names = list(inspect.signature(type(value).__init__).parameters)[1:]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def set_fields(value: Any) -> dict[str, Any]:
+    """Those that are set, so that a class can gain a field without changing any checksum."""
+    return {name: item for name, item in made_from(value).items() if item is not None}
+
+
+def run_settings(
+    env: Any, learner: Any, task: Task, key: Any, earlier: Any = None, fields: Fields = set_fields
+) -> Settings:
+    """All but the budget that decides a run's result. A Gymnasium environment is not an id."""
+    text = functools.partial(_text, fields=fields)
     given = {
-        "learner": learner,
-        "episodes": task.episodes,
         "horizon": task.horizon,
         "discount": task.discount,
         "observations": task.spaces.observations,
@@ -41,16 +65,18 @@ def run_settings(env: Any, learner: Any, task: Task, key: Any) -> Settings:
         "reward": task.reward,
         "reward_values": task.spaces.rewards,
         "cost": task.cost,
+        "data": earlier and [earlier.rows(), earlier.steps, earlier.spaces.observations],
         "key (the seed)": seed_of(key),
         "precision": float_type().name,
         "processes": jax.process_count() if spans_processes(task.mesh) else 1,
     }
-    pairs = [pair for name, value in given.items() for pair in _described(name, value, _DEEPEST)]
-    return {"environment": _environment(env), **_wrappers(env), **dict(pairs)}
+    pairs = [*_environment(env, text), *_learner("learner", learner, _DEEPEST, fields)]
+    return dict(pairs) | {name: text(value) for name, value in given.items()}
 
 
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """One phrase for each setting that differs. Another learner's own settings are not listed."""
+    """One phrase for each setting that both have, and that differs. Another learner's own
+    settings are not listed."""
     changed = [name for name in now if name in saved and saved[name] != now[name]]
     return [
         f"{name} was {saved[name]} and is now {now[name]}"
@@ -59,56 +85,77 @@ def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _environment(env: Any) -> str:
+def _environment(env: Any, text: Callable[[Any], str]) -> Iterator[tuple[str, str]]:
     if isinstance(env, POMDP):
-        return _text(replaced(env, horizon=None, discount=None), _DEEPEST)
-    if isinstance(env, JaxEnv):
-        return _text(env, _DEEPEST)
+        yield "environment", text(replaced(env, horizon=None, discount=None))
+    elif isinstance(env, JaxEnv):
+        yield "environment", text(env)
+        # Only this shows all that its functions read, but each release of JAX writes it anew.
+        yield f"environment.program (JAX {jax.__version__})", _program(env)
+    else:
+        yield from _gymnasium(env, text)
+
+
+def _program(env: JaxEnv) -> str:
+    def first_step(key: jax.Array, action: jax.Array) -> Any:
+        first = env.reset(key)
+        return first, env.step(key, first.state, action)
+
+    traced = jax.jit(first_step).trace(jax.eval_shape(jax.random.key, 0), np.int32(0))
+    return f"that {_checksum(traced.lower(lowering_platforms=('cpu',)).as_text().encode())}"
+
+
+def _gymnasium(env: Any, text: Callable[[Any], str]) -> Iterator[tuple[str, str]]:
     import gymnasium
 
+    from omle_jax.environments.gym import wrapper_stacks
+
     bare, spec = env.unwrapped, env.unwrapped.spec
-    if spec is None:
-        model = getattr(bare, "model", None)
-        return _environment(model) if isinstance(model, POMDP) else type(bare).__name__
-    registered = gymnasium.registry[spec.id].kwargs if spec.id in gymnasium.registry else {}
-    chosen = [
-        f"{name}={text}"
-        for name, value in sorted(spec.kwargs.items())
-        if (text := _text(value, _DEEPEST)) != _text(registered.get(name), _DEEPEST)
-        and name != "render_mode"
-    ]
-    return " ".join([spec.id, *chosen])
-
-
-def _wrappers(env: Any) -> Settings:
-    if isinstance(env, POMDP | JaxEnv):
-        return {}
-    from omle_jax.environments.gym_wrappers import wrapper_stacks
+    if spec is not None:
+        registered = gymnasium.registry[spec.id].kwargs if spec.id in gymnasium.registry else {}
+        chosen = [
+            f"{name}={text(value)}"
+            for name, value in sorted(spec.kwargs.items())
+            if text(value) != text(registered.get(name)) and name != "render_mode"
+        ]
+        yield "environment", " ".join([spec.id, *chosen])
+    elif isinstance(model := getattr(bare, "model", None), POMDP):
+        yield from _environment(model, text)
+    else:
+        yield "environment", type(bare).__name__
+        for name, value in made_from(getattr(bare, "envs", [bare])[0].unwrapped).items():
+            if name != "render_mode" and (isinstance(value, _FIXED) or _is_table(value)):
+                yield f"environment.{name}", text(value)
 
     def described(wrapper: Any) -> str:
         # Gymnasium's own wrappers keep their arguments here. Another's attributes may be its state.
         given = vars(wrapper).get("_saved_kwargs", {})
-        texts = [f"{name}={_text(given[name], _DEEPEST)}" for name in sorted(given)]
+        texts = [f"{name}={text(given[name])}" for name in sorted(given)]
         return f"{type(wrapper).__name__}({', '.join(texts)})"
 
     stacks = [
         ", ".join(described(one) for one in stack if not type(one).__name__.startswith(_PASSIVE))
         for stack in wrapper_stacks(env)
     ]
-    return {"environment's wrapping": " or ".join(dict.fromkeys(stacks)) or "none"}
+    yield "environment's wrapping", " or ".join(dict.fromkeys(stacks)) or "none"
 
 
-def _described(name: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
-    """A learner's class and then each of its settings; anything else as one text."""
+def _is_table(value: Any) -> bool:
+    """A list or a dict that is empty at the start is a record, which a run fills."""
+    return isinstance(value, list | dict) and len(value) > 0
+
+
+def _learner(name: str, value: Any, depth: int, fields: Fields) -> Iterator[tuple[str, str]]:
+    """A learner's class and then each of its settings."""
     if depth and hasattr(value, "propose"):
         yield name, type(value).__name__
-        for field, setting in _arguments(value).items():
-            yield from _described(f"{name}.{field}", setting, depth - 1)
+        for field, setting in made_from(value).items():
+            yield from _learner(f"{name}.{field}", setting, depth - 1, fields)
     else:
-        yield name, _text(value, depth)
+        yield name, _text(value, depth, fields)
 
 
-def _text(value: Any, depth: int) -> str:
+def _text(value: Any, depth: int = _DEEPEST, fields: Fields = set_fields) -> str:
     """A text that is the same in every process for equal values. A long one becomes a checksum."""
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
@@ -124,33 +171,14 @@ def _text(value: Any, depth: int) -> str:
     if not depth or isinstance(value, type) or inspect.ismodule(value):
         return str(name)
     if isinstance(value, list | tuple | set | frozenset):
-        parts = [_text(item, depth - 1) for item in value]
+        parts = [_text(item, depth - 1, fields) for item in value]
         name, text = "list", ", ".join(parts if isinstance(value, list | tuple) else sorted(parts))
         text = f"[{text}]"
     else:
-        fields = value if isinstance(value, Mapping) else _arguments(value)
-        parts = [f"{_text(k, depth - 1)}: {_text(v, depth - 1)}" for k, v in fields.items()]
+        pairs = (value if isinstance(value, Mapping) else fields(value)).items()
+        parts = [": ".join(_text(part, depth - 1, fields) for part in pair) for pair in pairs]
         text = f"{name}({', '.join(sorted(parts))})"
     return text if len(text) <= _LONGEST else f"{name} {_checksum(text.encode())}"
-
-
-def _arguments(value: Any) -> dict[str, Any]:
-    """What an object was made from, leaving out whatever it has noted since."""
-    if inspect.isfunction(value):
-        held = inspect.getclosurevars(value).nonlocals
-        fixed = {name: item for name, item in held.items() if isinstance(item, numbers.Number)}
-        return {"code": value.__code__, "defaults": value.__defaults__, "closure": fixed}
-    if inspect.iscode(value):
-        return {"code": value.co_code, "constants": value.co_consts, "names": value.co_names}
-    if isinstance(value, functools.partial):
-        return {"function": value.func, "args": value.args, "keywords": value.keywords}
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value) if field.init]
-    else:
-        names = list(inspect.signature(type(value).__init__).parameters)[1:]
-    found = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    unset = {name for name in _LATER_FIELDS if found.get(name) is None or found[name] is False}
-    return {name: item for name, item in found.items() if name not in unset}
 
 
 def _checksum(content: bytes) -> str:

@@ -5,6 +5,7 @@ written, or read back exactly, is left out, and none of this is part of the file
 """
 
 import dataclasses
+import importlib.metadata
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -14,25 +15,24 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from omle_jax import __version__
 from omle_jax.base.arrays import replaced
 from omle_jax.model.spaces import TypedLabels
 
 Arrays = dict[str, np.ndarray]
 
-# Raised when what a learner's state means changes, so that older ones are replayed.
-_LAYOUT = 2
+# What a state means may change with any release.
+_RELEASE = importlib.metadata.version("omle-jax")
 
 _COLLECTIONS: dict[str, Any] = {
     kind.__name__: kind for kind in (tuple, list, TypedLabels, dict, OrderedDict)
 }
 
 
-def encode_state(state: Any, mesh: Mesh | None) -> tuple[Any, Arrays]:
+def encode_state(state: Any, mesh: Mesh | None, prefix: str = "") -> tuple[Any, Arrays]:
     """A copy of `state` as a JSON value and the arrays that it names; None if it cannot be made."""
     arrays: Arrays = {}
     try:
-        return {"written_by": _writer(mesh), "tree": _encoded(state, arrays)}, arrays
+        return {"written_by": _writer(mesh), "tree": _encoded(state, arrays, prefix)}, arrays
     # JAX raises RuntimeError for an array that other processes hold part of; so does a cycle.
     except (TypeError, KeyError, AttributeError, RuntimeError):
         return None, {}
@@ -49,16 +49,16 @@ def decode_state(saved: Any, arrays: Mapping[str, np.ndarray], mesh: Mesh | None
 
 
 def _writer(mesh: Mesh | None) -> dict[str, Any]:
-    return {"version": __version__, "layout": _LAYOUT, "mesh": mesh is not None}
+    return {"version": _RELEASE, "mesh": mesh is not None}
 
 
-def _encoded(value: Any, arrays: Arrays) -> Any:
+def _encoded(value: Any, arrays: Arrays, prefix: str) -> Any:
     """A JSON scalar as it is, and anything else as a list that starts with its kind."""
 
     def stored(array: Any) -> str:
         if array.dtype.kind not in "biufc":
             raise TypeError(f"an array of {array.dtype}")
-        arrays[name := str(len(arrays))] = np.array(array)
+        arrays[name := f"{prefix}{len(arrays)}"] = np.array(array)
         return name
 
     # Types are matched exactly, since a subclass would come back as its base.
@@ -67,7 +67,7 @@ def _encoded(value: Any, arrays: Arrays) -> Any:
         return value
     if kind in _COLLECTIONS.values():
         items = value.items() if isinstance(value, dict) else value
-        return [kind.__name__, [_encoded(item, arrays) for item in items]]
+        return [kind.__name__, [_encoded(item, arrays, prefix) for item in items]]
     if kind is range:
         return ["range", [value.start, value.stop, value.step]]
     if kind is np.ndarray or isinstance(value, np.generic):
@@ -78,7 +78,7 @@ def _encoded(value: Any, arrays: Arrays) -> Any:
         return ["jax", stored(value)]
     if isinstance(value, Mesh):
         return ["mesh", None]
-    fields = {name: _encoded(getattr(value, name), arrays) for name in _field_names(kind)}
+    fields = {name: _encoded(getattr(value, name), arrays, prefix) for name in _field_names(kind)}
     return ["record", [kind.__module__, kind.__qualname__, fields]]
 
 

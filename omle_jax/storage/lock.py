@@ -1,1 +1,0 @@
-from omle_jax.formats.atomic import claimed_folder as claimed_folder
