@@ -110,3 +110,20 @@ def controller_values(model, policy, discount):
     values[:, list(model.terminal)] = 0
     firsts = zip(openings(model), policy.opening[0], strict=False)
     return sum(weights.sum() * paid + weights @ values[n] for (weights, paid), n in firsts), values
+
+
+def cyclic_value(model, policy, horizon):
+    """The value of any policy with cycles, by the distribution over nodes and states."""
+    goes_on, reward = step_tables(model, 0)
+    mass, total = np.zeros((policy.nodes, model.states)), 0
+    for share, first in zip(policy.weights, policy.opening, strict=True):
+        for (weights, paid), node in zip(openings(model), first, strict=False):
+            mass[node] += share * weights
+            total += share * weights.sum() * paid
+    for step in range(horizon):
+        taken, mass = policy.action_probs[0][..., None] * mass[:, None], np.zeros_like(mass)
+        total += model.discount**step * (taken * reward).sum()
+        for a, y in np.ndindex(goes_on.shape[:2]):
+            o, r, _ = np.unravel_index(y, model.spaces.symbol_shape)
+            np.add.at(mass, policy.successor[0, :, a, o, r], taken[:, a] @ goes_on[a, y])
+    return total

@@ -9,7 +9,7 @@ from oracles import FORMS, random_model
 from planning_oracles import KINDS, informed_bound, optimal_value, varied_model
 
 import omle_jax as om
-from omle_jax.planning import lower_bound, schedule, solver, steps, tables
+from omle_jax.planning import finite, lower_bound, numerics, problem, solver
 
 TIGER = {
     "initial": [0.5, 0.5],
@@ -80,10 +80,9 @@ def test_the_bound_holds_with_nearly_impossible_states(float64):
 
 
 def test_sparse_tables_small_blocks_and_single_precision_choices_change_nothing(monkeypatch):
-    monkeypatch.setattr(tables, "is_sparse", lambda _: True)
-    monkeypatch.setattr(steps, "SPARSE_FROM", 0)
-    monkeypatch.setattr(tables, "SPARSE_FROM", 0)
-    monkeypatch.setattr(steps, "BLOCK", 2)
+    monkeypatch.setattr(problem, "is_sparse", lambda _: True)
+    monkeypatch.setattr(problem, "SPARSE_FROM", 0)
+    monkeypatch.setattr(numerics, "BLOCK", 2)
     monkeypatch.setattr(lower_bound, "SINGLE_PRECISION_FROM", 0)
     model = hard_model()
     assert om.plan(model, seconds=None).value == pytest.approx(optimal_value(model), abs=1e-5)
@@ -148,16 +147,32 @@ def test_a_size_budget_alone_is_repeatable_and_says_what_to_raise():
 def test_a_deadline_at_any_moment_leaves_a_true_certificate(monkeypatch, float64):
     model = hard_model()
     optimum = optimal_value(model)
-    for ticks in range(0, 60, 4):
+    for ticks in range(0, 300, 12):
         clock = types.SimpleNamespace(monotonic=itertools.count().__next__)
-        monkeypatch.setattr(schedule, "time", clock)
+        monkeypatch.setattr(solver, "GRACE", math.inf)
+        monkeypatch.setattr(numerics, "time", clock)
         monkeypatch.setattr(solver, "time", clock)
         planned = om.plan(model, tolerance=1e-9, beliefs=8, seconds=ticks)
         assert planned.value - 1e-9 <= optimum <= planned.upper_bound + 1e-9
-        if ticks in (8, 32):
+        if ticks in (48, 144):
             assert planned.value == pytest.approx(float(om.evaluate(model, planned.policy)))
     monkeypatch.undo()
     assert "Raise seconds" in om.plan(model, seconds=0).status
+
+
+@pytest.mark.parametrize("horizon", [2000, math.inf])
+def test_a_budget_that_cannot_hold_the_first_bounds_is_refused(horizon, monkeypatch):
+    """By a clock that moves a hundredth of a second whenever it is read."""
+    clock = types.SimpleNamespace(monotonic=itertools.count(step=0.01).__next__)
+    clock.thread_time = clock.monotonic
+    for module in finite, numerics, solver:
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(solver, "GRACE", 0)
+    seconds, began = 10 if horizon < math.inf else 0, clock.monotonic()
+    with pytest.raises(ValueError, match="with 2 states needs more time than seconds= allows"):
+        om.plan(om.POMDP(**TIGER), horizon=horizon, discount=0.9, seconds=seconds)
+    assert clock.monotonic() - began < 1
+    assert om.plan(om.POMDP(**TIGER), horizon=horizon, discount=0.9).value > -11
 
 
 @pytest.mark.parametrize(

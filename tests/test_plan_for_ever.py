@@ -10,15 +10,7 @@ from planning_oracles import KINDS, controller_values, varied_model
 from test_plan import TIGER, float64, hard_model  # noqa: F401
 
 import omle_jax as om
-from omle_jax.planning import (
-    belief_graph,
-    discounted,
-    policy_graph,
-    schedule,
-    solver,
-    steps,
-    tables,
-)
+from omle_jax.planning import belief_graph, discounted, numerics, policy_graph, problem, solver
 from omle_jax.planning.interpolation import mixtures
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -70,10 +62,11 @@ def test_every_kind_of_model_gets_a_true_certificate(form, kind):
 @pytest.mark.parametrize("seed", range(2))
 def test_a_deadline_at_any_moment_leaves_a_true_certificate(seed, monkeypatch):
     model = hard_model(seed)
-    best = om.plan(model, horizon=math.inf, discount=0.9, beliefs=16, seconds=None)
-    for ticks in (0, 30, 90, 200, 400):
+    best = om.plan(model, horizon=math.inf, discount=0.9, beliefs=8, seconds=None)
+    for ticks in (0, 200, 500, 1500):
         clock = types.SimpleNamespace(monotonic=itertools.count().__next__)
-        monkeypatch.setattr(schedule, "time", clock)
+        monkeypatch.setattr(solver, "GRACE", math.inf)
+        monkeypatch.setattr(numerics, "time", clock)
         monkeypatch.setattr(solver, "time", clock)
         planned = om.plan(model, horizon=math.inf, discount=0.9, tolerance=0, seconds=ticks)
         check_certificate(model, planned, 0.9)
@@ -108,9 +101,8 @@ def ring(states):
 def test_sparse_tables_blocks_and_unlinked_states_change_nothing(monkeypatch):
     model, options = ring(16), {"seconds": None, "tolerance": 0.03}
     dense = om.plan(model, **options)
-    monkeypatch.setattr(tables, "is_sparse", lambda _: True)
-    monkeypatch.setattr(steps, "SPARSE_FROM", 0)
-    monkeypatch.setattr(tables, "SPARSE_FROM", 0)
+    monkeypatch.setattr(problem, "is_sparse", lambda _: True)
+    monkeypatch.setattr(problem, "SPARSE_FROM", 0)
     monkeypatch.setattr(policy_graph, "_BLOCK_UNKNOWNS", 0)
     monkeypatch.setattr(belief_graph, "LINKED_UP_TO", 0)
     sparse = om.plan(model, **options)

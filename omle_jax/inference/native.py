@@ -36,7 +36,7 @@ def serves(tables: Tables) -> bool:
     return available() and fits and not (tables.by_move and len(tables.channels) > 1)
 
 
-def run(tables: Tables, coded: Coded, weights: Any, outputs: list[jax.ShapeDtypeStruct]) -> list:
+def run(tables: Tables, coded: Coded, weights: Any, outputs: list[jax.ShapeDtypeStruct]) -> Any:
     """The totals, the scores and the gradient of each table, for several sets of episodes.
 
     The tables' axis of sets may have size 1. An output that is not wanted is empty.

@@ -9,15 +9,18 @@ that is not. Its values solve
 which is the fast informed bound (Hauskrecht, 2000) with the points as states.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from omle_jax.planning.interpolation import Points
-from omle_jax.planning.linear_system import solve
-from omle_jax.planning.problem import Problem
+from omle_jax.planning.interpolation import Interpolation
+from omle_jax.planning.lower_bound import Nodes
+from omle_jax.planning.numerics import OutOfTime, solve
+from omle_jax.planning.problem import Problem, Step
+from omle_jax.planning.sampling import Sample, keys, resampled_stream, truncated
 
 # The certain beliefs are all linked at the start if that takes no more shares than this.
 # Otherwise they start from a few steps of value iteration, and are linked as they are visited.
@@ -26,6 +29,10 @@ LINKED_UP_TO, _FIRST_STEPS = 4e6, 30
 _NEARLY_BEST = 0.1
 # Policy iteration may need an improvement for each step of the way to a distant reward.
 _MOST_IMPROVEMENTS = 200
+# For each new point, this many of the older pairs of point and action are linked afresh.
+_RELINKED = 3
+# The lower bound may be too flat to show an error, so this share of the gap counts as one too.
+_UNSEEN_ERROR = 0.05
 
 
 class BeliefGraph:
@@ -52,8 +59,9 @@ class BeliefGraph:
         self.points = np.empty((0, step.states))
         self._shares, self._pair = sparse.csr_array((0, step.states)), np.empty(0, np.int32)
         taken = np.full(self.values.shape, linked)
-        self.extend(problem.roots, problem.roots @ self.values, taken, 1, lambda: None)
-        self.solve(1e-9 * self.bound, lambda: None)
+        self.extend(problem.roots, problem.roots @ self.values, taken, 1)
+        with contextlib.suppress(OutOfTime):
+            self.solve(1e-9 * self.bound)
 
     @property
     def size(self) -> int:
@@ -73,7 +81,6 @@ class BeliefGraph:
         guesses: np.ndarray,
         taken: np.ndarray,
         rare: float,
-        check: Callable[[], None],
     ) -> None:
         """Add points and link them, and link the older pairs that `taken` marks afresh.
 
@@ -87,19 +94,18 @@ class BeliefGraph:
         kept = np.flatnonzero(~taken.ravel()[self._pair])
         pairs, parts = [self._pair[kept]], [self._shares[kept]]
         parts[0].resize(len(kept), len(self.values))
-        known, changed = Points(self.points, self.values), np.flatnonzero(taken.any(1))
+        known, changed = Interpolation(self.points, self.values), np.flatnonzero(taken.any(1))
         for index in np.split(changed, range(512, len(changed), 512)):
             beliefs = self.beliefs(index)
             self._paid[index] = np.where(taken[index], beliefs @ step.reward.T, self._paid[index])
             for rows, out in step.outcomes(beliefs, taken[index]):
-                check()
                 shares = known.shares(out.beliefs, out.states, out.chance > rare)
                 shares.data *= np.repeat(step.discount * out.chance, np.diff(shares.indptr))
                 pairs.append((index[rows[out.parent]] * step.actions + out.action).astype(np.int32))
                 parts.append(shares)
         self._shares, self._pair = sparse.vstack(parts, "csr"), np.concatenate(pairs)
 
-    def solve(self, slack: float, check: Callable[[], None]) -> None:
+    def solve(self, slack: float) -> None:
         """Lower `bound` to within about `slack` of the graph's own value."""
         paid, rate = self._paid.ravel(), 1 - self._step.discount
         for improvement in range(_MOST_IMPROVEMENTS):
@@ -112,12 +118,10 @@ class BeliefGraph:
             self.bound = min(self.bound, float(reached + excess))
             if improvement and excess <= max(slack, 1e-13 * np.abs(backed).max() / rate):
                 return
-            values = solve(self._chain(actions).dot, paid, backed, slack * rate / 4, check)
+            values = solve(self._chain(actions).dot, paid, backed, slack * rate / 4)
             self.values = values.reshape(self.values.shape)
 
-    def visits(
-        self, gaps: np.ndarray, rng: np.random.Generator, check: Callable[[], None]
-    ) -> np.ndarray:
+    def visits(self, gaps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The discounted visits to each point and action, when acting nearly best by `values`.
 
         `gaps` is how far each point's value is above the lower bound.
@@ -129,14 +133,72 @@ class BeliefGraph:
         near = np.maximum(_NEARLY_BEST * gaps[self._roots, None] + 1e-100 - behind, 0)
         start[self._roots] = near * (self._chances / near.sum(1))[:, None]
         back = self._chain(ahead.argmax(1)).T
-        visits = solve(back.dot, start.ravel(), start.ravel(), 1e-6, check)
+        visits = solve(back.dot, start.ravel(), start.ravel(), 1e-6)
         return np.maximum(visits, 0).reshape(start.shape)
 
     def _chain(self, actions: np.ndarray) -> Any:
-        """From pair to pair, when each outcome is followed by its action."""
+        """From pair to pair, when each outcome is next_beliefs by its action."""
         shares, size, count = self._shares, self.values.size, len(actions)
         columns = np.repeat(actions.astype(np.int32), np.diff(shares.indptr))
         columns += shares.indices * np.int32(self._step.actions)
         by_outcome = sparse.csr_array((shares.data, columns, shares.indptr), (count, size))
         outcomes = self._pair, np.arange(count, dtype=np.int32)
         return sparse.csr_array((np.ones(count), outcomes), (size, count)) @ by_outcome
+
+
+def add_points(
+    step: Step,
+    graph: BeliefGraph,
+    lower: Nodes,
+    count: int,
+    room: bool,
+    negligible: float,
+    rng: np.random.Generator,
+) -> Sample:
+    """Add up to `count` points if there is `room`, and return the points most visited before.
+
+    The bound's excess is a sum over outcomes, of visits times the error of the outcome's mixture.
+    The lower bound stands in for the optimal value to estimate that error. The largest terms
+    become points, and then their own outcomes, for as long as the terms stay as large.
+    """
+    floor = np.concatenate([lower.vectors.max(0), lower.value(graph.points)])
+    gaps = np.maximum(graph.values.max(1) - floor, 0)
+    visits = graph.visits(gaps, rng)
+    stake = (visits * gaps[:, None]).ravel()
+    pairs = np.argsort(-stake / (1 - rng.random(len(stake))))[: _RELINKED * count // 2 + 1]
+    taken = np.zeros(visits.shape, bool)
+    taken.ravel()[pairs] = visits.ravel()[pairs] > 0
+    old = np.flatnonzero(taken.any(1))
+    beliefs, share = graph.beliefs(old), (visits * taken)[old]
+    visited = Sample(beliefs, share.sum(1), np.ones(len(old)))
+    known = Interpolation(graph.points, graph.values)
+
+    def errors(beliefs: np.ndarray, share: np.ndarray) -> Iterator[Sample]:
+        for rows, out in step.outcomes(beliefs, share > 0):
+            shares = known.shares(out.beliefs, out.states, out.chance > negligible)
+            value = lower.value(out.beliefs, out.states)
+            gap = np.maximum((shares @ graph.values).max(1) - value, 0)
+            mixed = 1 - np.maximum.reduceat(shares.data, shares.indptr[:-1])
+            error = np.clip(shares @ floor - value, 0, gap) + _UNSEEN_ERROR * mixed * gap
+            weight = step.discount * share[rows[out.parent], out.action] * out.chance
+            wrong = (error > 1e-12) & (weight > 0)
+            outcomes = truncated(out.widened(wrong, step.states), negligible)
+            yield Sample(outcomes, weight[wrong], error[wrong])
+
+    points, guesses = [graph.points[:0]], [graph.values[:0]]
+    seen, least = keys(graph.points), 0.0
+    while room and count > 0 and len(beliefs):
+        sample = resampled_stream(errors(beliefs, share), count, rng)
+        size, key = sample.weight * sample.gap, keys(sample.beliefs)
+        new = (size > least) & (sample.beliefs.max(1) < 1) & ~np.isin(key, seen)
+        new &= new.cumsum() <= max(2, count // 2)
+        if not new.any():
+            break
+        least, count = least or size[new].min() / 2, count - int(new.sum())
+        seen, beliefs = np.append(seen, key[new]), sample.beliefs[new]
+        values = known.shares(beliefs, slice(None), np.ones(len(beliefs), bool)) @ graph.values
+        points.append(beliefs)
+        guesses.append(values - sample.gap[new, None] / 2)
+        share = np.eye(step.actions)[values.argmax(1)] * sample.weight[new, None]
+    graph.extend(np.concatenate(points), np.concatenate(guesses), taken, negligible)
+    return visited

@@ -1,25 +1,22 @@
 """Both bounds with no horizon. A sweep's backups all go into one graph, which is then closed."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from omle_jax.model.policy import Policy
 from omle_jax.model.spaces import Spaces
-from omle_jax.planning.belief_graph import BeliefGraph
-from omle_jax.planning.budgets import belief_bytes
-from omle_jax.planning.export import cyclic_policy
-from omle_jax.planning.lower_bound import Nodes, blind_links, opening_nodes
+from omle_jax.planning.belief_graph import BeliefGraph, add_points
+from omle_jax.planning.lower_bound import Nodes, blind_links, cyclic_policy, opening_nodes
 from omle_jax.planning.policy_graph import PolicyGraph
 from omle_jax.planning.problem import Problem
-from omle_jax.planning.refinement import add_points
 from omle_jax.planning.sampling import (
-    Front,
-    followed,
-    gathered,
-    played,
-    thinned,
+    Sample,
+    action_weights,
+    belief_bytes,
+    next_beliefs,
+    resampled,
+    resampled_stream,
     truncated,
     width_at,
 )
@@ -39,20 +36,18 @@ WORTH_NODES = 1e-3
 
 
 class DiscountedBounds:
-    """The best controller so far and the belief graph, as `schedule.Bounds`.
+    """The best controller so far and the belief graph, as `solver.Bounds`.
 
     They take about `memory` bytes at most, and values are solved to well within `tolerance`.
     """
 
     patience, useful = 2 * len(OPTIMISM), 0.005
 
-    def __init__(
-        self, problem: Problem, check: Callable[[], None], tolerance: float, memory: float
-    ) -> None:
-        self._opening, self._step, self._check = problem.opening, problem.steps[0], check
+    def __init__(self, problem: Problem, tolerance: float, memory: float) -> None:
+        self._opening, self._step = problem.opening, problem.steps[0]
         self._rng, self._graph_bytes = np.random.default_rng(0), 0.3 * memory
         self._most_beliefs = 0.6 * memory / belief_bytes(self._step.states, self._step.seen)
-        self._root = Front(problem.roots, problem.chances, np.ones(len(problem.roots)))
+        self._root = Sample(problem.roots, problem.chances, np.ones(len(problem.roots)))
         self._exact = rounding = 1e-13 / (1 - self._step.discount) ** 2
         self._graph = self._best = PolicyGraph.solved(self._step, blind_links(self._step), rounding)
         self._upper = BeliefGraph(problem)
@@ -61,8 +56,8 @@ class DiscountedBounds:
         self.precision = 4 * self._exact
         self._sweeps, self._depth, self._blind = 0, DEEPEST, self._record
         # Besides the roots, sweeps start where the last ended and where the upper bound goes.
-        self._ended: list[Front] = []
-        self._visited: list[Front] = []
+        self._ended: list[Sample] = []
+        self._visited: list[Sample] = []
 
     @property
     def value(self) -> float:
@@ -83,19 +78,21 @@ class DiscountedBounds:
         """Back up at up to `width` beliefs a step of the policy's play, and close the graph."""
         # Memory narrows a sweep before it shortens one, since the reward may lie far away.
         fitting = max(int(self._most_beliefs / self._depth), 2)
-        fronts = self._forward(min(width, fitting))
-        self._depth = DEEPEST if self._ended else max(len(fronts), (self._depth + len(fronts)) // 2)
+        samples = self._forward(min(width, fitting))
+        self._depth = (
+            DEEPEST if self._ended else max(len(samples), (self._depth + len(samples)) // 2)
+        )
         if self._graph.error > self._gap() / 10:
-            self._graph = self._graph.evaluated(max(self._gap() / 1000, self._exact), self._check)
+            self._graph = self._graph.evaluated(max(self._gap() / 1000, self._exact))
         old = self._graph
         graph = old.reached(np.arange(len(old.links)))  # a copy, since `old` may be the best
-        for front in reversed(fronts):
-            graph.grow(front.beliefs, self._check)
-        fronts.append(self._root)
-        weight = np.concatenate([front.weight for front in fronts])
+        for sample in reversed(samples):
+            graph.grow(sample.beliefs)
+        samples.append(self._root)
+        weight = np.concatenate([sample.weight for sample in samples])
         weight = np.append(weight, [weight.mean() / 10] * len(old.links))
-        beliefs = np.concatenate([*(front.beliefs for front in fronts), old.witnesses])
-        del fronts
+        beliefs = np.concatenate([*(sample.beliefs for sample in samples), old.witnesses])
+        del samples
         self._graph = self._closed(graph, beliefs, weight)
         return width < fitting
 
@@ -103,11 +100,9 @@ class DiscountedBounds:
         """Add up to `width` points to the belief graph, and solve it."""
         upper, room = self._upper, self._upper.size < self._graph_bytes
         negligible, rng = self._negligible(), self._rng
-        visited = add_points(
-            self._step, upper, self._graph, width, room, negligible, rng, self._check
-        )
+        visited = add_points(self._step, upper, self._graph, width, room, negligible, rng)
         self._visited = [visited]
-        upper.solve(max(self._gap() / 100, slack / 10), self._check)
+        upper.solve(max(self._gap() / 100, slack / 10))
         self._consider(self._best)
         return room
 
@@ -117,7 +112,7 @@ class DiscountedBounds:
         del self._graph
         error = max(self._exact, 1e-5 * self._gap() * (graph.vectors.size > LARGE))
         while count != len(graph.links) or graph.error > error:
-            count, graph = len(graph.links), graph.evaluated(error, lambda: None)
+            count, graph = len(graph.links), graph.evaluated(error)
             graph = graph.undominated(opening_nodes(graph, self._opening), 2 * self._exact)
         graph = graph.reached(opening_nodes(graph, self._opening), nearest_first=True)
         policy = cyclic_policy(graph.links, opening_nodes(graph, self._opening), spaces)
@@ -125,7 +120,7 @@ class DiscountedBounds:
 
     def _closed(self, graph: PolicyGraph, beliefs: np.ndarray, weight: np.ndarray) -> PolicyGraph:
         """The first of three ever gentler ways to close that keeps half of the backups' gain."""
-        old, check = self._graph, self._check
+        old = self._graph
         before, grown, gap = self._earned(old), self._earned(graph), self._gap()
         error = max(np.clip((grown - before) / 10, 1e-4 * gap, 0.02 * gap), self._exact)
         enough = (before + grown) / 2 - max(min(error, old.error) / 10, self._exact)
@@ -135,45 +130,49 @@ class DiscountedBounds:
         if fits and unclosed.vectors.size > LARGE and QUICK_GAIN < (grown - before) / gap < 0.9:
             return unclosed
 
-        closed = graph.relinked(beliefs, weight, check)
-        closed = closed.evaluated(error, check, lambda g: self._earned(g) < enough - gap / 20)
+        closed = graph.relinked(beliefs, weight)
+        closed = closed.evaluated(error, lambda g: self._earned(g) < enough - gap / 20)
         self._consider(closed)
         if self._earned(closed) < enough:
-            looped = graph.looped(beliefs).evaluated(error, check)
+            looped = graph.looped(beliefs).evaluated(error)
             self._consider(looped)
             closed = max(closed, looped, key=lambda g: (g.error < np.inf, self._earned(g)))
         return unclosed if fits and self._earned(closed) < enough else closed
 
-    def _forward(self, width: int) -> list[Front]:
+    def _forward(self, width: int) -> list[Sample]:
         step, graph, rng, most = self._step, self._graph, self._rng, self._most_beliefs
         informed = self._upper.values[: step.states]
-        # A policy that does little better than one repeated action is followed only in turns.
+        # A policy that does little better than one repeated action is next_beliefs only in turns.
         follows = self._sweeps % 2 or self._earned(graph) > self._blind + self._first_gap / 100
         optimism = OPTIMISM[self._sweeps % len(OPTIMISM)]
         starts = [f for f in self._ended + self._visited * (optimism == 1) if len(f.weight)]
-        starts = [front._replace(weight=front.weight / front.weight.sum() / 2) for front in starts]
-        fronts = [thinned([self._root, *starts], width, rng)]
+        starts = [
+            sample._replace(weight=sample.weight / sample.weight.sum() / 2) for sample in starts
+        ]
+        samples = [resampled([self._root, *starts], width, rng)]
         self._sweeps, self._ended = self._sweeps + 1, []
         left_out, negligible = LEFT_OUT * self._gap(), self._negligible()
         for depth in range(1, DEEPEST):
-            front = fronts[-1]
-            bounds, nodes = front.beliefs @ informed, graph.best(front.beliefs)
-            left = front.weight @ (bounds.max(1) - graph.value(front.beliefs, nodes=nodes))
+            sample = samples[-1]
+            bounds, nodes = sample.beliefs @ informed, graph.best(sample.beliefs)
+            left = sample.weight @ (bounds.max(1) - graph.value(sample.beliefs, nodes=nodes))
             if left < left_out and depth > 2 or step.discount**depth < 1e-9:
-                return fronts
-            most -= len(front.beliefs)
+                return samples
+            most -= len(sample.beliefs)
             if most < width:
                 break
-            hoped = bounds.argmax(1)
-            own = graph.links[nodes, 0] if follows else hoped
-            parts = followed(step, front, played(own, hoped, step, optimism, optimism / 10, rng))
-            front = gathered(parts, width_at(depth, width, step.discount), rng, self._check)
-            if not len(front.beliefs):
-                return fronts
-            weight = front.weight * (step.discount**depth / front.weight.sum())
-            fronts.append(Front(truncated(front.beliefs, negligible), weight, front.stake))
-        self._ended = fronts[-1:]
-        return fronts
+            optimistic = bounds.argmax(1)
+            own = graph.links[nodes, 0] if follows else optimistic
+            parts = next_beliefs(
+                step, sample, action_weights(own, optimistic, step, optimism, optimism / 10, rng)
+            )
+            sample = resampled_stream(parts, width_at(depth, width, step.discount), rng)
+            if not len(sample.beliefs):
+                return samples
+            weight = sample.weight * (step.discount**depth / sample.weight.sum())
+            samples.append(Sample(truncated(sample.beliefs, negligible), weight, sample.gap))
+        self._ended = samples[-1:]
+        return samples
 
     def _consider(self, graph: PolicyGraph) -> None:
         """Keep the better controller, or the smaller of two alike, and know its value well."""
@@ -184,7 +183,7 @@ class DiscountedBounds:
                 self._best, self._record = graph, max(earned, self._record)
         best = self._best
         if best.error > max(self._gap() / 4, self._exact):
-            self._best = best.evaluated(max(best.error / 1000, self._exact), self._check)
+            self._best = best.evaluated(max(best.error / 1000, self._exact))
             self._record = self._earned(self._best)
 
     def _earned(self, graph: Nodes) -> float:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from omle_jax.planning.steps import blocks
+from omle_jax.planning.numerics import blocks
 
 # The points that may enter one belief's mixture. More close small gaps sooner, and slow the rest.
 CANDIDATES = 6
@@ -27,7 +27,7 @@ class Mixtures(NamedTuple):
     rest: np.ndarray
 
 
-class Points:
+class Interpolation:
     """Points `[P, S]` with bounds `[S + P, A]` on each action, at the certain beliefs first."""
 
     def __init__(self, points: np.ndarray, values: np.ndarray) -> None:

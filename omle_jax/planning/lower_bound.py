@@ -1,11 +1,15 @@
-"""The lower bound: controller nodes, their α-vectors, and the backup that makes more."""
+"""The lower bound: controller nodes, their α-vectors, the backup that makes more, and the `Policy`
+that they become."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from omle_jax.planning.steps import IMPOSSIBLE, Step, best_match, blocks
+from omle_jax.base.arrays import float_type
+from omle_jax.model.policy import Policy
+from omle_jax.model.spaces import Spaces
+from omle_jax.planning.numerics import best_match, blocks
+from omle_jax.planning.problem import IMPOSSIBLE, Step
 
 # From this many products per belief, nodes are chosen in float32. Their values stay exact.
 SINGLE_PRECISION_FROM = 8192
@@ -14,14 +18,14 @@ SINGLE_PRECISION_FROM = 8192
 class Nodes:
     """Controller nodes by their values, and the point-based backup that builds nodes on them.
 
-    A node is a row of links, `[action, *successors]`, with a successor for each sight and a last
+    A node is a row of links, `[action, *successors]`, with a successor for each symbol and a last
     one for nothing seen.
 
     Attributes:
         vectors: `[N, S]`, each node's value by state: its α-vector.
     """
 
-    _surprised: np.ndarray | None
+    _defaults: np.ndarray | None
 
     def __init__(self, vectors: np.ndarray) -> None:
         self._use(vectors)
@@ -40,21 +44,19 @@ class Nodes:
         used, nodes = np.unique(nodes, return_inverse=True)
         return np.einsum("bs,bs->b", beliefs, self.vectors[used].take(states, 1)[nodes])
 
-    def choose(
+    def best_backups(
         self,
         step: Step,
         beliefs: np.ndarray,
-        check: Callable[[], None],
         taken: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best node one step earlier at each belief, among the actions `taken`, and its value.
 
-        Successors index `vectors`. They are -1 for a sight that the belief rules out.
+        Successors index `vectors`. They are -1 for a symbol that the belief rules out.
         """
         links = np.full((len(beliefs), step.seen + 2), -1, np.int32)
         values = np.empty(len(beliefs))
         for rows, out in step.outcomes(beliefs, taken):
-            check()
             nodes = self.best(out.beliefs, out.states)
             ahead = self.value(out.beliefs, out.states, nodes)
             by_action = step.action_values(beliefs[rows], out, ahead)
@@ -66,10 +68,10 @@ class Nodes:
             links[rows[out.parent[kept]], 1 + out.seen[kept]] = nodes[kept]
         return links, values
 
-    def made(
+    def distinct_nodes(
         self, step: Step, beliefs: np.ndarray, links: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Of the nodes that `choose` gave: the distinct rows, their full links and α-vectors."""
+        """Of the `best_backups`: the distinct rows, their full links and their α-vectors."""
         rows = links.view(np.dtype((np.void, links.strides[0])))
         distinct = np.unique(rows, return_index=True)[1]
         links = self.completed(step, beliefs[distinct], links[distinct])
@@ -80,9 +82,9 @@ class Nodes:
         return distinct, links, np.concatenate(vectors)
 
     def completed(self, step: Step, beliefs: np.ndarray, links: np.ndarray) -> np.ndarray:
-        """Fill in the successors for sights that are ruled out, and for nothing seen.
+        """Fill in the successors for emission that are ruled out, and for nothing seen.
 
-        A surprise is read as if the belief had been uniform. A sight that no state can give is
+        A surprise is read as if the belief had been uniform. A symbol that no state can give is
         read as nothing seen.
         """
         actions = links[:, 0]
@@ -91,17 +93,17 @@ class Nodes:
             links[rows, -1] = self.best(arrivals[np.arange(len(arrivals)), actions[rows]])
         if links.min() >= 0:
             return links
-        if self._surprised is None:
-            self._surprised = np.full((step.actions, links.shape[1]), -1, np.int32)
-            out = step.surprises
-            self._surprised[out.action, 1 + out.seen] = self.best(out.beliefs, out.states)
-        links = np.where(links < 0, self._surprised[actions], links)
+        if self._defaults is None:
+            self._defaults = np.full((step.actions, links.shape[1]), -1, np.int32)
+            out = step.uniform_outcomes
+            self._defaults[out.action, 1 + out.seen] = self.best(out.beliefs, out.states)
+        links = np.where(links < 0, self._defaults[actions], links)
         return np.where(links < 0, links[:, -1:], links)
 
     def _use(self, vectors: np.ndarray) -> None:
         self.vectors = self._store = vectors
         self._scores, self._centre = vectors.T, None
-        self._surprised = None
+        self._defaults = None
         if vectors.size >= SINGLE_PRECISION_FROM:
             # A shift changes no ranking, and leaves float32's digits to the differences.
             self._centre = vectors.max(0)
@@ -146,3 +148,78 @@ def opening_nodes(first: Nodes, opening: np.ndarray) -> np.ndarray:
     chance = opening.sum(1, keepdims=True)
     beliefs = np.where(chance > IMPOSSIBLE, opening / np.maximum(chance, IMPOSSIBLE), prior)
     return first.best(np.concatenate([beliefs, prior]))
+
+
+class Layer(Nodes):
+    """One step's nodes, in a plan with a horizon.
+
+    `links` keeps every node made, since earlier steps may point to it. Only those that are best at
+    some belief, their witness, are live and can be chosen.
+
+    Attributes:
+        ids: `[N]`, the live nodes' rows in `links`.
+    """
+
+    def __init__(self, step: Step, ahead: "Layer | None") -> None:
+        """The nodes that repeat one action to the end."""
+        self.ids = np.arange(step.actions)
+        self.links = blind_links(step)
+        self._witnesses = np.empty((0, step.states))
+        if ahead is None:
+            self._use(step.reward)
+        else:
+            self._use(step.back_up(self.ids, np.repeat(ahead.vectors[:, None], step.seen, 1)))
+
+    def action(self, beliefs: np.ndarray) -> np.ndarray:
+        """The best node's action at each belief."""
+        return self.links[self.ids[self.best(beliefs)], 0]
+
+    def improve(self, step: Step, beliefs: np.ndarray, ahead: "Layer") -> None:
+        """Take in the best node for each of `beliefs`, and retire those outdone."""
+        _, links, made = ahead.distinct_nodes(step, beliefs, ahead.best_backups(step, beliefs)[0])
+        links[:, 1:] = ahead.ids[links[:, 1:]]
+
+        # New nodes stand first and so win ties: they have seen more of the later steps' nodes.
+        both = Nodes(np.concatenate([made, self.vectors]))
+        witnesses = np.concatenate([beliefs, self._witnesses])
+        live, first = np.unique(both.best(witnesses), return_index=True)
+        new, old = live[live < len(links)], live[live >= len(links)] - len(links)
+        self.ids = np.append(len(self.links) + np.arange(len(new)), self.ids[old])
+        self.links = np.concatenate([self.links, links[new]])
+        self._witnesses = witnesses[first]
+        self._use(both.vectors[live])
+
+
+def layered_policy(layers: list[np.ndarray], start: np.ndarray, spaces: Spaces) -> Policy:
+    """The nodes that can be reached from the rows `start` of the first step's links."""
+    reached, opening = np.unique(start, return_inverse=True)
+    kept = []
+    for layer in layers:
+        links = layer[reached]
+        reached, renumbered = np.unique(links[:, 1:], return_inverse=True)
+        links[:, 1:] = renumbered.reshape(len(links), -1)
+        kept.append(links)
+    return _policy(kept, len(kept) - 1, opening, spaces)
+
+
+def cyclic_policy(links: np.ndarray, start: np.ndarray, spaces: Spaces) -> Policy:
+    """Nodes whose successors are among themselves."""
+    return _policy([links], 1, start, spaces)
+
+
+def _policy(layers: list[np.ndarray], moves: int, opening: np.ndarray, spaces: Spaces) -> Policy:
+    observations, rewards, _ = spaces.symbol_shape
+    nodes = max(map(len, layers))
+    action_probs = np.zeros((len(layers), nodes, len(spaces.actions)), float_type())
+    successor = np.zeros((moves, nodes, 1, observations + 1, rewards), np.int32)
+    for probs, links in zip(action_probs, layers, strict=True):
+        # The rows that pad a narrow layer repeat its nodes' actions, so each is a distribution.
+        probs[np.arange(nodes), np.resize(links[:, 0], nodes)] = 1
+    for table, links in zip(successor, layers, strict=False):
+        table[: len(links), 0, :-1] = links[:, 1:-1].reshape(-1, observations, rewards)
+        table[: len(links), 0, -1] = links[:, -1:]
+    if len(opening) != observations + 1:
+        opening = np.full(observations + 1, opening[0])
+    return Policy(
+        np.ones(1, float_type()), opening[None].astype(np.int32), action_probs, successor, spaces
+    )

@@ -5,14 +5,12 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from omle_jax.planning.linear_system import solve
 from omle_jax.planning.lower_bound import Nodes, dominators
-from omle_jax.planning.steps import Step
+from omle_jax.planning.numerics import solve
+from omle_jax.planning.problem import Step
 
 # The linear system is swept in blocks of nodes, of at least this many nodes and unknowns.
 _BLOCK_NODES, _BLOCK_UNKNOWNS, _MOST_BLOCKS = 32, 4096, 32
-
-Check = Callable[[], None]
 
 
 class PolicyGraph(Nodes):
@@ -46,31 +44,31 @@ class PolicyGraph(Nodes):
         """The graph with these links. Its witnesses are uniform."""
         uniform = np.broadcast_to(1 / step.states, (len(links), step.states))
         graph = cls(step, links, uniform, step.reward[links[:, 0]], np.inf)
-        return graph.evaluated(error, lambda: None)
+        return graph.evaluated(error)
 
     @property
     def witnesses(self) -> np.ndarray:
         self._witnesses = [np.concatenate(self._witnesses)]
         return self._witnesses[0]
 
-    def grow(self, beliefs: np.ndarray, check: Check) -> None:
+    def grow(self, beliefs: np.ndarray) -> None:
         """Add the best node for each belief at which it beats those there are."""
-        links, values = self.choose(self._step, beliefs, check)
+        links, values = self.best_backups(self._step, beliefs)
         better = np.flatnonzero(values > self.value(beliefs) + 1e-12 * (1 + np.abs(values)))
         if len(better):
-            made, links, vectors = self.made(self._step, beliefs[better], links[better])
+            made, links, vectors = self.distinct_nodes(self._step, beliefs[better], links[better])
             self.links = np.concatenate([self.links, links])
             self._witnesses.append(beliefs[better[made]])
             self._extend(vectors)
 
     def evaluated(
-        self, error: float, check: Check, hopeless: Callable[[Nodes], bool] = lambda _: False
+        self, error: float, abandon: Callable[[Nodes], bool] = lambda _: False
     ) -> "PolicyGraph":
         """The graph with its linear system solved to within `error`.
 
         Nodes mostly lead to earlier ones, so a Gauss-Seidel sweep in their order carries values
         along a whole chain at once. It has the same fixed point, and contracts at least as fast.
-        Values that turn out `hopeless` are left unfinished, with an infinite error.
+        Values that turn out `abandon` are left unfinished, with an infinite error.
         """
         if self.error <= error:
             return self
@@ -87,11 +85,11 @@ class PolicyGraph(Nodes):
 
         paid = sweep(np.zeros(self.vectors.shape), step.reward[self.links[:, 0]])
         residual = error * (1 - step.discount)
-        vectors = solve(sweep, paid, self.vectors, residual, check, lambda x: hopeless(Nodes(x)))
-        error = np.inf if hopeless(Nodes(vectors)) else error
+        vectors = solve(sweep, paid, self.vectors, residual, lambda x: abandon(Nodes(x)))
+        error = np.inf if abandon(Nodes(vectors)) else error
         return PolicyGraph(step, self.links, self.witnesses, vectors, error)
 
-    def relinked(self, beliefs: np.ndarray, weight: np.ndarray, check: Check) -> "PolicyGraph":
+    def relinked(self, beliefs: np.ndarray, weight: np.ndarray) -> "PolicyGraph":
         """The nodes that are best at some of the beliefs, with every link chosen anew among them.
 
         Each node's links are chosen for the mean of the beliefs at which it is best.
@@ -101,7 +99,7 @@ class PolicyGraph(Nodes):
         means /= means.sum(1, keepdims=True)
         step, nodes = self._step, Nodes(self.vectors[live])
         taken = np.eye(step.actions, dtype=bool)[self.links[live, 0]]
-        links = nodes.completed(step, means, nodes.choose(step, means, check, taken)[0])
+        links = nodes.completed(step, means, nodes.best_backups(step, means, taken)[0])
         return PolicyGraph(step, links, means, nodes.vectors, np.inf)
 
     def looped(self, beliefs: np.ndarray) -> "PolicyGraph":
@@ -123,12 +121,12 @@ class PolicyGraph(Nodes):
 
     def reached(self, starts: np.ndarray, nearest_first: bool = False) -> "PolicyGraph":
         """The nodes that can be reached from `starts`, in their own order or from `starts[-1]`."""
-        depth, front = np.full(len(self.links), np.inf), np.unique(starts)
+        depth, frontier = np.full(len(self.links), np.inf), np.unique(starts)
         for steps in range(len(self.links)):
-            depth[front] = steps
-            front = np.unique(self.links[front, 1:])
-            front = front[np.isinf(depth[front])]
-            if not len(front):
+            depth[frontier] = steps
+            frontier = np.unique(self.links[frontier, 1:])
+            frontier = frontier[np.isinf(depth[frontier])]
+            if not len(frontier):
                 break
         depth[starts[-1]] = -1
         kept = np.flatnonzero(depth < np.inf)

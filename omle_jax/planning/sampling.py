@@ -1,12 +1,12 @@
 """Drawing the beliefs at which the bounds are improved."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from omle_jax.planning.steps import IMPOSSIBLE, Step
+from omle_jax.planning.problem import IMPOSSIBLE, Step
 
 # Beliefs whose fingerprints are this close count as one.
 SAME = 1e-11
@@ -14,12 +14,12 @@ SAME = 1e-11
 NARROWEST = 16
 
 
-class Front(NamedTuple):
-    """Beliefs `[B, S]`, how often each is reached, and what is at stake there."""
+class Sample(NamedTuple):
+    """Beliefs `[B, S]`, how often each is reached, and how far apart the bounds are there."""
 
     beliefs: np.ndarray
     weight: np.ndarray
-    stake: np.ndarray
+    gap: np.ndarray
 
 
 def fingerprint(beliefs: np.ndarray) -> np.ndarray:
@@ -42,15 +42,20 @@ def width_at(depth: int, width: int, discount: float) -> int:
     return max(int(width * discount ** (depth / 3)), min(width, NARROWEST))
 
 
+def belief_bytes(states: int, seen: int) -> int:
+    """What one belief of a sweep with no horizon takes, with its node and that node's equations."""
+    return states * (80 + 8 * min(seen, 10)) + 64 * seen
+
+
 def truncated(beliefs: np.ndarray, least: float) -> np.ndarray:
     """The beliefs without the states that they give less than `least` times their largest."""
     beliefs = np.where(beliefs < least * beliefs.max(1, keepdims=True), 0, beliefs)
     return beliefs / beliefs.sum(1, keepdims=True)
 
 
-def played(
+def action_weights(
     own: np.ndarray,
-    hoped: np.ndarray,
+    optimistic: np.ndarray,
     step: Step,
     optimism: float,
     exploration: float,
@@ -59,48 +64,45 @@ def played(
     """Shares `[B, A]` for the policy's own action, the upper bound's and a random one."""
     rows, share = np.arange(len(own)), np.zeros((len(own), step.actions))
     share[rows, rng.integers(step.actions, size=len(rows))] = exploration
-    share[rows, hoped] = optimism
+    share[rows, optimistic] = optimism
     share[rows, own] = 1
     return share
 
 
-def followed(step: Step, front: Front, share: np.ndarray) -> Iterator[Front]:
+def next_beliefs(step: Step, sample: Sample, share: np.ndarray) -> Iterator[Sample]:
     """The beliefs that come next when each action has its `share` `[B, A]` of a belief's weight."""
-    for rows, out in step.outcomes(front.beliefs, share > 0):
+    for rows, out in step.outcomes(sample.beliefs, share > 0):
         parent = rows[out.parent]
-        weight = front.weight[parent] * share[parent, out.action] * out.chance
+        weight = sample.weight[parent] * share[parent, out.action] * out.chance
         beliefs = out.widened(weight > 0, step.states)
-        yield Front(beliefs, weight[weight > 0], np.ones(len(beliefs)))
+        yield Sample(beliefs, weight[weight > 0], np.ones(len(beliefs)))
 
 
-def gathered(
-    parts: Iterable[Front], width: int, rng: np.random.Generator, check: Callable[[], None]
-) -> Front:
-    """`thinned` as the parts come, so that memory follows `width` and not the branching."""
-    pool: list[Front] = []
+def resampled_stream(parts: Iterable[Sample], width: int, rng: np.random.Generator) -> Sample:
+    """`resampled` as the parts come, so that memory follows `width` and not the branching."""
+    pool: list[Sample] = []
     for part in parts:
-        check()
-        if sum(len(front.beliefs) for front in pool) > 4 * width:
-            pool = [thinned(pool, 2 * width, rng)]
+        if sum(len(sample.beliefs) for sample in pool) > 4 * width:
+            pool = [resampled(pool, 2 * width, rng)]
         pool.append(part)
-    return thinned(pool, width, rng)
+    return resampled(pool, width, rng)
 
 
-def thinned(parts: list[Front], width: int, rng: np.random.Generator) -> Front:
-    """Merge equal beliefs, and draw `width` of them by weight times stake, the largest first.
+def resampled(parts: list[Sample], width: int, rng: np.random.Generator) -> Sample:
+    """Merge equal beliefs, and draw `width` of them by weight times gap, the largest first.
 
     This is priority sampling (Duffield, Lund and Thorup, 2007): large items are certain to stay,
     and each small one that stays takes on the weight of those that go.
     """
-    beliefs, weight, stake = (
+    beliefs, weight, gap = (
         parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
     )
     _, kept, group = np.unique(keys(beliefs), return_index=True, return_inverse=True)
-    weight, stake = np.bincount(group, weight, len(kept)), stake[kept]
-    size = np.maximum(weight * stake, IMPOSSIBLE)
+    weight, gap = np.bincount(group, weight, len(kept)), gap[kept]
+    size = np.maximum(weight * gap, IMPOSSIBLE)
     priority = size / (1 - rng.random(len(size)))
     order = np.argsort(-priority)
     if len(order) > width:
         size = np.maximum(size, priority[order[width]])
     order = order[:width]
-    return Front(beliefs[kept[order]], size[order] / stake[order], stake[order])
+    return Sample(beliefs[kept[order]], size[order] / gap[order], gap[order])

@@ -107,7 +107,7 @@ def _one_model(plan: _Plan, coded: Coded, needed: Array, tables: Tables, weights
     def add(carry: tuple, part: _Part) -> tuple:
         (scores, sums, by_evidence), due = carry, part.of(needed) & part.fresh
         block = in_bounds(jax.tree.map(part.of, coded), tables)
-        chain, shift = chains.chain_of(tables, factors, block), 0.0
+        chain, shift = chains.chain_of(tables, factors, block), jnp.zeros(())
         if evidence is not None:
             logs, to_evidence, shift = _shifted(
                 part.of(evidence, 1), jnp.where(due, block.steps, -1)
@@ -117,7 +117,7 @@ def _one_model(plan: _Plan, coded: Coded, needed: Array, tables: Tables, weights
         if slopes is not None:
             sums = jax.tree.map(jnp.add, sums, (slopes.factors, slopes.start.sum(0)))
         if slopes is not None and evidence is not None:
-            by_evidence = part.add(by_evidence, *to_evidence(slopes.evidence), 1)
+            by_evidence = part.add(by_evidence, to_evidence(slopes.evidence)[0], 1)
         return part.add(scores, jnp.where(due, each + shift, 0)), sums, by_evidence
 
     zeros = jax.tree.map(jnp.zeros_like, (weights, (factors, tables.initial), evidence))
@@ -187,13 +187,13 @@ def _block(
         return jax.lax.collapse(steps.reshape(chunks, -1, *steps.shape[1:]).swapaxes(0, 1), 1, 3)
 
     chain = jax.tree.map(cut, chains.lengthened(factors, chain, length + -length % chunks))
-    scores, start, end = extended.join(factors, chain, tables.initial, chunks)
+    scores, starts, ends = extended.join(factors, chain, tables.initial, chunks)
     if not plan.gradient:
         return scores, None
     weights, due = jnp.tile(weights, chunks), jnp.tile(due & (scores > -jnp.inf), chunks)
-    floats = start.value() * due[:, None], end.value()
+    floats = starts.value() * due[:, None], ends.value()
     each, sound, slopes = scaled.slopes(plan.style, factors, chain, *floats, weights)
-    slopes = _mended(plan, factors, chain, (start, end), weights, due & ~sound, each, slopes)[1]
+    slopes = _mended(plan, factors, chain, (starts, ends), weights, due & ~sound, each, slopes)[1]
     by_evidence = slopes.evidence
     if by_evidence is not None:
         by_evidence = by_evidence.reshape(-1, chunks, count, states).swapaxes(0, 1)
@@ -220,7 +220,7 @@ def _fast(
         mixing = tables.transition.min() * (plain and chain.evidence is None)
         return *scaled.scores(plan.style, factors, chain, start, mixing), None
     scores, sound, slopes = scaled.slopes(plan.style, factors, chain, start, None, weights)
-    return scores, sound, Slopes(*pullback(slopes[:2]), None) if steps > 1 else slopes
+    return scores, sound, Slopes(*pullback(slopes[:2])) if steps > 1 else slopes
 
 
 def _mended(

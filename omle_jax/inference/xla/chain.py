@@ -6,6 +6,7 @@ observation the matrix is the identity, and the rows are ones.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ class Slopes(NamedTuple):
 
     factors: Factors
     start: Float[Array, "B S"]
-    evidence: Float[Array, "L B S"] | None
+    evidence: Float[Array, "L B S"] | None = None
 
 
 def factors_of(tables: Tables) -> Factors:
@@ -76,8 +77,9 @@ def lengthened(factors: Factors, chain: Chain, length: int) -> Chain:
     def padded(steps: Array, fill: int) -> Array:
         return jnp.pad(steps, [(0, length - len(steps)), (0, 0), (0, 0)], constant_values=fill)
 
-    nothing = len(factors.matrices) - 1, len(factors.rows) - 1, 0
-    return Chain(*(x if x is None else padded(x, n) for x, n in zip(chain, nothing, strict=True)))
+    evidence = None if chain.evidence is None else padded(chain.evidence, 0)
+    matrices = padded(chain.matrices, len(factors.matrices) - 1)
+    return Chain(matrices, padded(chain.rows, len(factors.rows) - 1), evidence)
 
 
 def operators(tables: Tables, factors: Factors) -> int:
@@ -100,7 +102,7 @@ def merged(
     chain = lengthened(factors, chain, len(chain.rows) + (1 - len(chain.rows)) % steps)
     digits = chain.matrices[:-1] * len(rows) + chain.rows[1:] - _first_rows(tables)
     digits = jnp.where(chain.matrices[:-1] == len(moves), len(table) - 1, digits)
-    index = sum(digits[k::steps] * len(table) ** (steps - 1 - k) for k in range(steps))
+    index = added_up(digits[k::steps] * len(table) ** (steps - 1 - k) for k in range(steps))
     return (Factors(products, factors.rows[-1:]), start), Chain(index, index[..., :0])
 
 
@@ -119,6 +121,11 @@ def added(table: Array, index: Int[Array, "B F"], values: list[Array]) -> Array:
 def product(factors: list[Array]) -> Array:
     """A product that is written out, so that it joins the loop that uses it."""
     return functools.reduce(jnp.multiply, factors)
+
+
+def added_up(terms: Iterable[Array]) -> Array:
+    """The same for a sum."""
+    return functools.reduce(jnp.add, terms)
 
 
 def _first_rows(tables: Tables) -> int:

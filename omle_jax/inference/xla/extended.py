@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import choose, take
-from omle_jax.inference.xla.chain import Chain, Factors, Slopes, added, looked_up, product
+from omle_jax.inference.xla.chain import Chain, Factors, Slopes, added, added_up, looked_up, product
 
 
 class Wide(eqx.Module):
@@ -116,7 +116,9 @@ def join(
     scores, and the belief at each chunk's start and the message at its end, each up to a factor."""
     states, count = len(initial), chain.rows.shape[1]
     identity = widened(jnp.broadcast_to(factors.matrices[-1], (count, states, states)))
-    products, (_, tops) = _forward(*map(widened, factors), chain, identity)
+    products, (_, tops) = _forward(
+        widened(factors.matrices), widened(factors.rows), chain, identity
+    )
 
     def both_ways(own: Array, first: Array, last: Array) -> Array:
         own = own.reshape(chunks, -1, states, states)
@@ -158,14 +160,14 @@ def _forward(matrices: Wide, rows: Wide, chain: Chain, start: Wide) -> tuple[Wid
 def _looked_up(table: Wide, index: Array) -> Wide:
     """The product of each episode's factors."""
     fractions, exponents = looked_up(table.fraction, index), looked_up(table.exponent, index)
-    return Wide(product(fractions), sum(exponents))
+    return Wide(product(fractions), added_up(exponents))
 
 
 def _with_slopes(sums: Array, table: Wide, index: Array, by_product: Wide, weights: Array) -> Array:
     """`sums`, with the slopes by each factor of a product added."""
     fractions, exponents = looked_up(table.fraction, index), looked_up(table.exponent, index)
     (others,) = jax.vjp(product, fractions)[1](by_product.fraction * weights)
-    rest = [by_product.exponent + (sum(exponents) - own) for own in exponents]
+    rest = [by_product.exponent + (added_up(exponents) - own) for own in exponents]
     return added(sums, index, [Wide(*pair).value() for pair in zip(others, rest, strict=True)])
 
 

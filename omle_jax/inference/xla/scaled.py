@@ -17,6 +17,7 @@ from omle_jax.inference.xla.chain import (
     Factors,
     Slopes,
     added,
+    added_up,
     lengthened,
     looked_up,
     product,
@@ -88,7 +89,8 @@ def slopes(
 
     def add(carry: tuple[Array, Factors], inputs: tuple) -> tuple[tuple, Array | None]:
         (later, sums), (own, beliefs, totals) = carry, inputs
-        earlier, stored = _backward(style, factors, *_stacked((own, totals), group), later)
+        steps, by_step = _stacked((own, totals), group)
+        earlier, stored = _backward(style, factors, steps, by_step, later)
         messages, laters = (jax.lax.collapse(each, 0, 2) for each in stored)
         beliefs *= jnp.tile(weights, group)[:, None]
         masses, by_rows, by_evidence = beliefs / totals[:, None], sums.rows, None
@@ -127,7 +129,9 @@ def _forward(
     style: Style, factors: Factors, chain: Chain, start: Array, end: Array | None
 ) -> _Forward:
     def scale_of(mass: Array) -> Array:
-        total = sum(jnp.unstack(mass, axis=1)) if mass.shape[1] <= style.written else mass.sum(1)
+        total = (
+            added_up(jnp.unstack(mass, axis=1)) if mass.shape[1] <= style.written else mass.sum(1)
+        )
         # XLA does not repeat a division for each use, as it would a `where` and the sum before it.
         return (total >= tiny(total)) / jnp.maximum(total, tiny(total))
 
@@ -194,7 +198,7 @@ def _moved(
     if states > style.written:
         return (values[:, :, None] * (product(looked_up(matrices, index)) + least)).sum(1)
     rows = (product(looked_up(own, index)) + least for own in jnp.unstack(matrices, axis=1))
-    return sum(values[:, s, None] * row for s, row in enumerate(rows))
+    return added_up(values[:, s, None] * row for s, row in enumerate(rows))
 
 
 def _by_matrix(count: int, index: Int[Array, "B 1"], values: Float[Array, "B S"]) -> Array:
