@@ -160,7 +160,7 @@ def test_a_deadline_at_any_moment_leaves_a_true_certificate(monkeypatch, float64
     assert "Raise seconds" in om.plan(model, seconds=0).status
 
 
-@pytest.mark.parametrize("horizon", [2000, math.inf])
+@pytest.mark.parametrize("horizon", [600, math.inf])
 def test_a_budget_that_cannot_hold_the_first_bounds_is_refused(horizon, monkeypatch):
     """By a clock that moves a hundredth of a second whenever it is read."""
     clock = types.SimpleNamespace(monotonic=itertools.count(step=0.01).__next__)
@@ -168,11 +168,12 @@ def test_a_budget_that_cannot_hold_the_first_bounds_is_refused(horizon, monkeypa
     for module in finite, numerics, solver:
         monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(solver, "GRACE", 0)
-    seconds, began = 10 if horizon < math.inf else 0, clock.monotonic()
+    seconds, began = 3 if horizon < math.inf else 0, clock.monotonic()
     with pytest.raises(ValueError, match="with 2 states needs more time than seconds= allows"):
         om.plan(om.POMDP(**TIGER), horizon=horizon, discount=0.9, seconds=seconds)
     assert clock.monotonic() - began < 1
-    assert om.plan(om.POMDP(**TIGER), horizon=horizon, discount=0.9).value > -11
+    planned = om.plan(om.POMDP(**TIGER), horizon=horizon, discount=0.9)
+    assert planned.value > 0, "left out, the budget allows one sweep, which beats listening"
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ DEEPEST, LEFT_OUT = 100, 0.1
 # alone gain this share of the gap.
 LARGE, QUICK_GAIN = 50_000, 0.1
 # Roughly what the last solve takes for each node and state.
-SECONDS_PER_VALUE = 2e-6
+SECONDS_PER_VALUE = 3e-6
 # A larger controller must be better by this share of the gap.
 WORTH_NODES = 1e-3
 

@@ -29,7 +29,7 @@ LANDMARKS = 1024
 # upper bound favours and a random one, with these weights.
 OPTIMISM, EXPLORATION = 0.3, 0.05
 # The first bounds are timed once they have taken so many seconds. The result takes a share of that.
-_TIMED_FROM, _RESULT_SHARE = 0.1, 0.7
+_TIMED_FROM, _RESULT_SHARE = 0.1, 0.5
 
 
 class UpperBound:

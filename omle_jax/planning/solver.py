@@ -103,8 +103,9 @@ def plan(
 
     # The products are too small to gain from threads, whose spinning is slow on a busy host.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        # A budget that the user did not choose is never a reason to refuse.
-        latest = math.inf if isinstance(seconds, str) else deadline + GRACE
+        # A budget that the user did not choose is no reason to refuse, nor to skip the first sweep.
+        chosen = not isinstance(seconds, str)
+        latest = deadline + GRACE if chosen else math.inf
         problem, bounds = _first_bounds(model, tolerance, memory, latest)
 
         def report() -> None:
@@ -113,7 +114,9 @@ def plan(
 
         stop, width = Stop.INTERRUPT, 0
         with contextlib.suppress(*[KeyboardInterrupt] if watch and not model.horizon else []):
-            stop, width = refine(bounds, tolerance, problem.spread, widest, deadline, report)
+            stop, width = refine(
+                bounds, tolerance, problem.spread, widest, deadline, chosen, report
+            )
         policy, value, vectors, actions = bounds.result(model.spaces)
 
     # Rounding can leave a closed bound a hair to either side of the value.
@@ -278,12 +281,14 @@ def refine(
     spread: float,
     widest: int,
     deadline: float,
+    strict: bool,
     report: Callable[[], None],
 ) -> tuple[Stop, int]:
     """Run ever wider rounds until the gap closes or a budget ends. Also gives the last width.
 
     The next round is of the kind that has lately closed more of the gap in a second. With an
-    infinite `deadline` the clock affects nothing. `spread` is `Problem.spread`.
+    infinite `deadline` the clock affects nothing. Unless it is `strict`, the first round ends
+    whenever it does. `spread` is `Problem.spread`.
     """
     blind, informed = bounds.value, bounds.upper_bound
 
@@ -311,7 +316,7 @@ def refine(
         width = track.next_width(left)
         slack = allowed() / 2
         try:
-            with until(deadline - bounds.reserve):
+            with until(deadline - bounds.reserve if strict or tracks[0].width else math.inf):
                 room = bounds.tighten(width, slack) if track.tightens else bounds.improve(width)
         except OutOfTime:
             stop = Stop.TIME
