@@ -24,7 +24,6 @@ def switch(name: str, text: str) -> Any:
     return typer.Option(name, help=text, show_default=False)
 
 
-Horizon = Annotated[int | None, flag("N", "The number of actions in an episode.")]
 Discount = Annotated[float | None, flag("X", "From 0 to 1. Left out, the model's own, or 1.")]
 Rewards = Annotated[
     list[str] | None, flag("LABEL=X", "An observation's reward; others pay 0. Repeatable.")

@@ -10,6 +10,7 @@ from omle_jax.cli.choices import CLEARLY_REVEALING, WINDOWS, model_class
 from omle_jax.cli.sources import open_source
 from omle_jax.cli.terminal import Result, facts
 from omle_jax.inference.native import kernel_name
+from omle_jax.learners.driver import UNFINISHED
 from omle_jax.model.core import has_reward, joint, learner_spaces
 from omle_jax.model.pomdp import POMDP
 
@@ -28,7 +29,7 @@ def run(*, source: str) -> Result:
     if isinstance(thing, POMDP):
         blocks += _assessment(thing)
     elif hasattr(thing, "history"):
-        if thing.policy is None:
+        if thing.policy is None or thing.status == UNFINISHED:
             blocks.append("The run has not finished. Its own command with --resume goes on.")
         if thing.model is not None:
             blocks += [f"Learned {thing.model}", _revealing(thing.model, _sigmas(thing.model))]

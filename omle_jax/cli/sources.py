@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import omle_jax as om
+from omle_jax.cli.terminal import say
+from omle_jax.learners.driver import UNFINISHED
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Labels, Spaces, show
 from omle_jax.problems.catalogue import BUILDERS, build
@@ -41,6 +43,8 @@ def open_model(text: str, horizon: int | None) -> POMDP:
         raise ValueError(f"the run in {text} {why}, so there is no model to use")
     if not isinstance(model, POMDP):
         raise ValueError(f"{text} holds a saved {type(thing).__name__}, not a model")
+    if getattr(thing, "status", None) == UNFINISHED:
+        say(f"{text}: {UNFINISHED}")
     return model
 
 

@@ -1,1 +1,0 @@
-from omle_jax.formats.atomic import strict_json as strict_json
