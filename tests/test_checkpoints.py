@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from bandits import Bandit, PrivateBandit, assert_same_run, stop_at
+from bandits import Bandit, Failing, PrivateBandit, assert_same_run, stop_at
 
 import omle_jax as om
 from omle_jax.learners import Boosted, Deterministic, ExploreThenCommit
@@ -243,6 +243,10 @@ def test_settings_follow_values_and_not_identity():
         pair = [one if other is bandit else (one, Bandit()) for one in pair]
         assert changed(*pair[:2]) == [] and changed(*pair[1:]) == [name]
     assert changed(table(1, 2), table(1, 3)) == ["learner.beta"]
+    scripts = [(TIGER, om.OMLE(beta=eval("lambda k: SCALE", {"SCALE": one}))) for one in (1, 2)]
+    assert changed(*scripts) == ["learner.beta"]
+    failing = [lake(lambda env, at=at: Failing(env, at, None)) for at in (1, 2, None)]
+    assert changed(*failing[:2]) == ["environment's"] and changed(*failing[1:]) == []
 
 
 class Paying(gymnasium.Env):

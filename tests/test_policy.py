@@ -116,7 +116,7 @@ def test_step_under_jit_vmap_and_scan_does_what_act_does(horizon):
     paid[:, 0] = 7
     stack = jax.tree.map(lambda *leaves: np.stack(leaves), *policies)
     assert stack.horizon == horizon
-    taken = jax.jit(jax.vmap(scanned))(stack, seen, paid, None).tolist()
+    taken = quick_jit(jax.vmap(scanned))(stack, seen, paid, None).tolist()
     for policy, indices, rewards, actions in zip(policies, seen, paid, taken, strict=True):
         labels = [(*SPACES.observations, None)[index] for index in indices[: min(horizon, 4)]]
         right = [SPACES.actions.index(action) for action in play(policy, labels, rewards)]
@@ -125,8 +125,8 @@ def test_step_under_jit_vmap_and_scan_does_what_act_does(horizon):
 
 def test_step_draws_a_controller_once_and_an_action_at_every_step(keys):
     mixture = om.Policy.mixture([om.Policy.from_actions(SPACES, ["go"] * 2), UNIFORM])
-    taken = jax.vmap(lambda key: scanned(mixture, np.zeros(2, int), None, key))(np.array(keys))
-    counts = np.bincount(taken @ np.array([2, 1]))
+    play = quick_jit(jax.vmap(lambda key: scanned(mixture, np.zeros(2, int), None, key)))
+    counts = np.bincount(np.asarray(play(np.array(keys))) @ np.array([2, 1]))
     assert (abs(counts - [75, 75, 75, 375]) < 45).all()
 
 
@@ -148,6 +148,7 @@ def test_a_masked_actions_probability_goes_to_the_allowed_ones(keys):
     step = jax.vmap(
         lambda key, mask: policy.step(policy.start(), 0, key=key, mask=mask)[0], (0, None)
     )
+    step = quick_jit(step)
     for mask, shares in zip(
         masks, np.array([[0, 0.75, 0.25, 0, 0], [0, 0, 0, 0.5, 0.5]]), strict=True
     ):

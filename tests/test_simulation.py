@@ -10,6 +10,7 @@ import pytest
 from oracles import FORMS, path_probabilities, random_model, random_tables
 
 import omle_jax as om
+from omle_jax.base.compilation import quick_jit
 from omle_jax.base.draws import draw
 from omle_jax.data.episodes import TERMINATED, UNSEEN
 from omle_jax.environments.environment import open_environment
@@ -209,7 +210,7 @@ def played_as(how, model, policy, **settings):
         who = Delegate(policy) if how == "agent" else policy
         return om.simulate(model, who, episodes=EPISODES[how], key=key, **settings)
 
-    return jax.tree.map(np.asarray, (jax.jit(play) if how == "traced" else play)(KEY))
+    return jax.tree.map(np.asarray, (quick_jit(play) if how == "traced" else play)(KEY))
 
 
 EPISODES = {"policy": 20_000, "agent": 300, "traced": 20_000}

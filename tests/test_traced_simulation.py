@@ -8,6 +8,7 @@ from oracles import path_probabilities, random_model
 from test_simulation import assert_mean, coin_with_an_end, paying_model, random_policy
 
 import omle_jax as om
+from omle_jax.base.compilation import quick_jit
 from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON
 from omle_jax.environments.environment import task_of
 from omle_jax.environments.simulator import rollout
@@ -17,7 +18,7 @@ KEY = jax.random.key(0)
 
 
 def traced(env, policy=None, **settings):
-    data = jax.jit(lambda key: om.simulate(env, policy, key=key, **settings))(KEY)
+    data = quick_jit(lambda key: om.simulate(env, policy, key=key, **settings))(KEY)
     return jax.tree.map(np.asarray, data)
 
 
@@ -62,7 +63,7 @@ def test_a_rollout_earns_the_exact_value(form, paid):
     def earned(key):
         return returns_of(task, *rollout(model, policy, 4, key)[:3])
 
-    returns = jax.jit(lambda key: jax.vmap(earned)(jax.random.split(key, 50_000)))(KEY)
+    returns = quick_jit(lambda key: jax.vmap(earned)(jax.random.split(key, 50_000)))(KEY)
     assert_mean(np.asarray(returns), float(om.evaluate(model, policy)))
 
 
@@ -82,7 +83,7 @@ def test_models_of_one_shape_are_played_in_one_vmap():
     def play(model):
         return om.simulate(model, policy, episodes=20_000, key=KEY).rewards.sum(1)
 
-    for model, returns in zip(models, jax.jit(jax.vmap(play))(stack), strict=True):
+    for model, returns in zip(models, quick_jit(jax.vmap(play))(stack), strict=True):
         assert_mean(np.asarray(returns), float(om.evaluate(model, policy)))
     with pytest.raises(ValueError, match="hidden_reward is traced.*pass reward_values="):
         jax.vmap(lambda model: task_of(model)[1].horizon)(stack)

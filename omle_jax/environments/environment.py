@@ -91,12 +91,13 @@ class Environment:
         """Whether the observations are on course to pass their limit within `steps` more.
 
         Both must say so: the rate of new ones from episode `since` on, and Chao's lower bound on
-        their number, which follows from how many were met once and twice.
+        their number, which follows from how many were met in just one episode, and in two.
         """
         if self.found is None or len(self.found.labels) < MAX_MET / 20:
             return False
         seen, room = data.rows().observations, MAX_MET - len(self.found.labels)
-        counts = np.bincount(seen[seen >= 0])
+        episode = np.repeat(np.arange(len(data)), data.steps + 1)
+        counts = np.bincount(np.unique((episode * MAX_MET + seen)[seen >= 0]) % MAX_MET)
         before = seen[: data.steps[:since].sum() + since]
         new = np.count_nonzero(counts) - np.count_nonzero(np.bincount(before[before >= 0]))
         once, twice = (counts == 1).sum(), (counts == 2).sum()

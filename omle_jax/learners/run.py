@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 class History(Summarised):
     """One row of metrics per round. `history[3]` is a row and `history["regret"]` a column.
 
-    Every row has `round`, `episodes` (so far) and `return` (the round's mean). When the environment
-    is a model it also has `value` (exact, of what was played), `optimal_value`, `regret`
-    (cumulative and exact) and `regret_high`, which is larger than `regret` only if the optimum
-    could not be certified. OMLE adds `optimistic_value`, `gap` (of log-likelihood), `sigma`, `beta`
-    and `log_likelihood`.
+    Every row has `round`, `episodes` (so far) and `return` (the round's mean), with `steps` (so
+    far) in a continuing task or under a budget of them. When the environment is a model it also has
+    `value` (exact, of what was played), `optimal_value`, `regret` (cumulative and exact) and
+    `regret_high`, which is larger than `regret` only if the optimum could not be certified. The
+    learner adds its own columns.
     """
 
     def __init__(self, rows: Iterable[Mapping[str, Any]] = ()) -> None:
@@ -65,9 +65,9 @@ class Run(Summarised):
     """What `learn` returns.
 
     Attributes:
-        policy: The recommended policy; None only in the checkpoint of an unfinished run.
+        policy: The recommended policy. In an unfinished run it is the best so far, or None.
         model: The learned model, if the learner keeps one.
-        data: Every episode drawn, in order.
+        data: Every episode drawn, in order; not those given as `data`.
         history: One row of metrics per round.
         value: The recommended policy's exact expected return, if the environment is a model.
         status: What the run showed to be amiss, and what to try; None if nothing.

@@ -33,6 +33,7 @@ def _fields_of_version_2(value: Any) -> dict[str, Any]:
     found = made_from(value)
     if inspect.isfunction(value):
         held = found["closure"].items()
+        del found["globals"]
         found["closure"] = {name: item for name, item in held if isinstance(item, numbers.Number)}
     optional = _OPTIONAL_IN_2 | (_ADDED_IN_3 if "omle_jax" in type(value).__module__ else set())
     unset = {name for name, item in found.items() if item is None or item is False}

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import numbers
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -33,9 +34,13 @@ _FIXED = numbers.Number, str, tuple, np.ndarray, jax.Array
 def made_from(value: Any) -> dict[str, Any]:
     """What an object was made from, leaving out whatever it has noted since."""
     if inspect.isfunction(value):
-        held = inspect.getclosurevars(value).nonlocals.items()
-        fixed = {k: v for k, v in held if isinstance(v, _FIXED) or inspect.isfunction(v)}
-        return {"code": value.__code__, "defaults": value.__defaults__, "closure": fixed}
+        held, read = inspect.getclosurevars(value)[:2]
+        return {
+            "code": value.__code__,
+            "defaults": value.__defaults__,
+            "closure": {k: v for k, v in held.items() if isinstance(v, (*_FIXED, FunctionType))},
+            "globals": {k: v for k, v in read.items() if isinstance(v, _FIXED)},
+        }
     if inspect.iscode(value):
         return {"code": value.co_code, "constants": value.co_consts, "names": value.co_names}
     if isinstance(value, functools.partial):
@@ -123,26 +128,30 @@ def _gymnasium(env: Any, text: Callable[[Any], str]) -> Iterator[tuple[str, str]
         yield from _environment(model, text)
     else:
         yield "environment", type(bare).__name__
-        for name, value in made_from(getattr(bare, "envs", [bare])[0].unwrapped).items():
-            if name != "render_mode" and (isinstance(value, _FIXED) or _is_table(value)):
-                yield f"environment.{name}", text(value)
+        yield from _kept("environment", getattr(bare, "envs", [bare])[0].unwrapped, text)
 
     def described(wrapper: Any) -> str:
-        # Gymnasium's own wrappers keep their arguments here. Another's attributes may be its state.
+        # Gymnasium's own wrappers keep their arguments here.
         given = vars(wrapper).get("_saved_kwargs", {})
         texts = [f"{name}={text(given[name])}" for name in sorted(given)]
         return f"{type(wrapper).__name__}({', '.join(texts)})"
 
     stacks = [
-        ", ".join(described(one) for one in stack if not type(one).__name__.startswith(_PASSIVE))
+        [one for one in stack if not type(one).__name__.startswith(_PASSIVE)]
         for stack in wrapper_stacks(env)
     ]
-    yield "environment's wrapping", " or ".join(dict.fromkeys(stacks)) or "none"
+    texts = (", ".join(map(described, stack)) for stack in stacks)
+    yield "environment's wrapping", " or ".join(dict.fromkeys(texts)) or "none"
+    for one in (one for one in stacks[0] if "_saved_kwargs" not in vars(one)):
+        yield from _kept(f"environment's wrapping.{type(one).__name__}", one, text)
 
 
-def _is_table(value: Any) -> bool:
-    """A list or a dict that is empty at the start is a record, which a run fills."""
-    return isinstance(value, list | dict) and len(value) > 0
+def _kept(owner: str, thing: Any, text: Callable[[Any], str]) -> Iterator[tuple[str, str]]:
+    """The constructor's arguments that are settings. An empty list is a log, which a run fills."""
+    for name, value in made_from(thing).items():
+        is_table = isinstance(value, list | dict) and value
+        if name != "render_mode" and (isinstance(value, _FIXED) or is_table):
+            yield f"{owner}.{name}", text(value)
 
 
 def _learner(name: str, value: Any, depth: int, fields: Fields) -> Iterator[tuple[str, str]]:
