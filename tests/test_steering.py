@@ -49,24 +49,28 @@ def clock(monkeypatch):
     return clock
 
 
-def slow(clock, step=0.0, propose=0.0, recommend=0.0, each=2):
+def slow(clock, step=0.0, propose=0.0, recommend=0.0, each=2, compiling=0.0, growing=0.0):
     class Slow(Bandit):
         def propose(self, state):
-            clock.now += propose
-            return om.learners.Proposal([self.preview(state).policy], [each]), state
+            clock.now += propose + compiling * (clock.now == 3)
+            state["n"] += 1
+            return om.learners.Proposal(
+                [self.preview(state).policy], [int(each * 1.1 ** (state["n"] * bool(growing)))]
+            ), state
 
         def preview(self, state):
             return super().recommend(state)
 
         def recommend(self, state):
-            clock.now += recommend
+            clock.now += recommend + growing * (env.episode + 1)
             return self.preview(state)
 
     def waiting(episode, left, outcome):
         clock.now += step
         return outcome
 
-    return Countdown(waiting), Slow()
+    env = Countdown(waiting)
+    return env, Slow()
 
 
 @pytest.mark.parametrize(
@@ -74,6 +78,8 @@ def slow(clock, step=0.0, propose=0.0, recommend=0.0, each=2):
     [
         {"propose": 1},
         {"propose": 9},
+        {"propose": 2, "growing": 0.015},
+        {"propose": 1, "compiling": 60},
         {"propose": 1, "recommend": 15},
         {"step": 0.1, "recommend": 5, "each": 10**6},
     ],

@@ -35,7 +35,7 @@ BYTES_PER_STEP = 4 * 12
 _BATCH_STEPS = 1 << 19
 # Of `seconds`, the shares that finding the optimum may take, and by which a last round may overrun.
 _PLANNING, _OVERRUN = 0.1, 0.05
-_RESERVE = 1.5  # for the last `recommend`, in units of the one before, which had fewer episodes
+_MARGIN = 1.25  # on the time that `recommend` took before
 
 
 class Budget(NamedTuple):
@@ -130,8 +130,11 @@ class Driver:
         player = 1 + (jax.process_index() if spans_processes(task.mesh) else 0)
         self._learner_key, self._play_key = (_key(seed_of(key), path) for path in (0, player))
         self._meter: RegretMeter | None = None
-        # The seconds that the last round spent before playing and after it.
-        self._before = self._after = 0.0
+        # The seconds that the last two rounds spent before playing, and after it. The lesser is
+        # what to expect, since a round that compiles says little of the next.
+        self._before, self._after = [0.0], [0.0]
+        # The seconds that `recommend` last took, and the steps played and seconds left by then.
+        self._recommended: tuple[float | None, Any, float] = None, 0, math.inf
 
     def run(self, after_round: Callable[[Metrics], None]) -> Run:
         """The finished run."""
@@ -139,17 +142,15 @@ class Driver:
         seconds, model = self._budget.seconds, self._environment.model
         if model is not None:
             self._meter = RegretMeter(model, seconds and _PLANNING * seconds)
-        # How long `recommend` takes is known only by trying, so that is done halfway.
-        reserve = 0.0 if seconds is None else self._left().seconds / 2
-        more = self._goes_on(reserve)
+        self._recommended = None, 0, self._left().seconds
+        more = self._goes_on()
         while True:
             while more:
-                self._round(reserve, after_round)
-                more = self._goes_on(reserve)
-            began = time.monotonic()
-            run = self._result()
-            reserve = _RESERVE * (time.monotonic() - began)
-            if not (more := self._goes_on(reserve)):
+                self._round(after_round)
+                more = self._goes_on()
+            began, run = time.monotonic(), self._result()
+            self._recommended = time.monotonic() - began, run.data.steps.sum(), self._left().seconds
+            if not (more := self._goes_on()):
                 return run
 
     def update_best(self) -> None:
@@ -178,16 +179,25 @@ class Driver:
         pairs = zip(self._budget, self._progress.spent, strict=True)
         return Budget._make(math.inf if most is None else most - spent for most, spent in pairs)
 
-    def _goes_on(self, reserve: float) -> bool:
-        """Whether there is room for another round, with `reserve` seconds kept back."""
+    def _reserve(self) -> float:
+        """The seconds to keep for `recommend`. What it takes is known only by trying, so it is
+        tried halfway, and again halfway to the end if it may have grown with the steps."""
+        cost, steps, left = self._recommended
+        if cost is None or self._budget.seconds is None:
+            return left / 2 if self._budget.seconds else 0.0
+        return max(_MARGIN * cost, min(cost * self._progress.spent.steps / steps, left / 2))
+
+    def _goes_on(self) -> bool:
+        """Whether there is room for another round."""
         rows, left = self._progress.rows, self._left()
         owed = not rows or rows[-1]["episodes"] < self._progress.spent.episodes
-        thinking = max(self._before + self._after - _OVERRUN * (self._budget.seconds or 0), 0)
-        room = min(left.episodes, left.steps, left.seconds - reserve - thinking) > 0
+        overrun = _OVERRUN * (self._budget.seconds or 0)
+        thinking = max(min(self._before) + min(self._after) - overrun, 0)
+        room = min(left.episodes, left.steps, left.seconds - self._reserve() - thinking) > 0
         flags = gathered(self._task.mesh, np.array([owed, room]))
         return bool(flags[:, 0].any() or flags[:, 1].all())
 
-    def _round(self, reserve: float, after_round: Callable[[Metrics], None]) -> None:
+    def _round(self, after_round: Callable[[Metrics], None]) -> None:
         progress, task, began = self._progress, self._task, time.monotonic()
         last = progress.rows[-1] if progress.rows else {"episodes": 0}
         proposal, state = self._learner.propose(progress.state)
@@ -195,8 +205,8 @@ class Driver:
             raise ValueError("propose must return a learners.Proposal and the new state")
         done = last["episodes"]
         proposal = within(proposal, (self._budget.episodes or math.inf) - done)
-        self._before = time.monotonic() - began
-        deadline = time.monotonic() + self._left().seconds - reserve - self._after
+        self._before = [self._before[-1], time.monotonic() - began]
+        deadline = time.monotonic() + self._left().seconds - self._reserve() - min(self._after)
 
         ends = [done]
         for policy, count in zip(proposal.policies, proposal.episodes, strict=True):
@@ -224,7 +234,7 @@ class Driver:
         state = self._learner.observe(state, episodes)
         progress.state, progress.learned, progress.rows = state, row["round"], [*progress.rows, row]
         after_round(dict(row))
-        self._after = time.monotonic() - began
+        self._after = [self._after[-1], time.monotonic() - began]
 
     def _play(self, policy: Policy, end: int, done: int, deadline: float) -> int:
         """Play until there are `end` episodes or the budget is spent, and return where that is.
