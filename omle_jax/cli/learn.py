@@ -17,7 +17,7 @@ from omle_jax.cli.learn_options import AUTO, MODEL_CLASS
 from omle_jax.cli.terminal import SECONDS_BETWEEN_LINES, Result, facts, say
 from omle_jax.environments.environment import simulate
 from omle_jax.learners.driver import Budget, Metrics
-from omle_jax.learners.run import Run
+from omle_jax.learners.protocol import Run
 from omle_jax.model.core import has_reward
 from omle_jax.model.dynamics import goes_on_for_ever, planning_task
 from omle_jax.model.pomdp import POMDP

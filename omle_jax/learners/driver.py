@@ -18,8 +18,15 @@ from omle_jax.data.episodes import Episodes
 from omle_jax.environments.environment import Environment
 from omle_jax.inference.residuals import too_few_states
 from omle_jax.inference.sharding import gathered, spans_processes
-from omle_jax.learners.protocol import Learner, Proposal, Recommendation, preview, within
-from omle_jax.learners.run import History, Run
+from omle_jax.learners.protocol import (
+    History,
+    Learner,
+    Proposal,
+    Recommendation,
+    Run,
+    preview,
+    within,
+)
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task, costs_of, episode_returns

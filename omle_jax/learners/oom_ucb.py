@@ -19,9 +19,9 @@ from omle_jax.families.base import Family, Parameters, unit
 from omle_jax.families.model_class import constrained, family_of, public_model
 from omle_jax.inference.encoding import encode
 from omle_jax.learners.protocol import Proposal, Recommendation, check_plain
+from omle_jax.model.core import stacked
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.symbols import stacked
 from omle_jax.model.task import Task
 from omle_jax.planning.solver import plan
 from omle_jax.search.ascent import Iterates, annealed, verified

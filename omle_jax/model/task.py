@@ -12,8 +12,8 @@ from omle_jax.base.checks import check_count, check_discount, check_horizon, che
 from omle_jax.base.display import Summarised
 from omle_jax.model.policy import Horizon, is_endless
 from omle_jax.model.pomdp import Reward, reward_table
-from omle_jax.model.rewards import cost_table
 from omle_jax.model.spaces import Spaces, as_labels, as_reward_values, positions, show
+from omle_jax.model.tables import cost_table
 
 # The actions in a stretch of a continuing task: enough that a fit loses little at its start.
 STRETCH = 100

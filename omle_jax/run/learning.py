@@ -18,8 +18,7 @@ from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.inference.sharding import checked_mesh, spans_processes
 from omle_jax.learners.driver import BYTES_PER_STEP, Budget, Driver, Metrics, Progress
 from omle_jax.learners.earlier import adopted
-from omle_jax.learners.protocol import Learner, check_learner
-from omle_jax.learners.run import Run
+from omle_jax.learners.protocol import Learner, Run, check_learner
 from omle_jax.model.dynamics import goes_on_for_ever
 from omle_jax.model.policy import Horizon
 from omle_jax.model.pomdp import POMDP, Reward

@@ -18,8 +18,7 @@ from omle_jax.environments.player import Player
 from omle_jax.formats.atomic import claimed_folder, patiently, replacing, strict_json
 from omle_jax.inference.sharding import gathered, spans_processes
 from omle_jax.learners.driver import Budget, Progress
-from omle_jax.learners.protocol import Recommendation
-from omle_jax.learners.run import Run
+from omle_jax.learners.protocol import Recommendation, Run
 from omle_jax.storage.archive import MODEL_FILE, RUN_FILE, read_archive, write_archive
 from omle_jax.storage.settings import Settings, differences, set_fields
 from omle_jax.storage.states import decode_state, encode_state
