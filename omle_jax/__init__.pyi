@@ -13,11 +13,11 @@ from .formats.pomdp_reader import read_pomdp as read_pomdp
 from .formats.pomdp_writer import write_pomdp as write_pomdp
 from .formats.tables.reader import read_episodes as read_episodes
 from .inference.likelihood import log_likelihood as log_likelihood
-from .inference.live import update_belief as update_belief
 from .inference.posterior import (
     filter_beliefs as filter_beliefs,
     predict as predict,
     smooth_beliefs as smooth_beliefs,
+    update_belief as update_belief,
     viterbi as viterbi,
 )
 from .learners.omle import OMLE as OMLE

@@ -80,6 +80,24 @@ def take(tree: Module, index: Any) -> Module:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def split(tree: Module, most: int) -> Module:
+    """The first axis as blocks of one size, at `most`, with zeros to fill the last."""
+    count = len(jax.tree.leaves(tree)[0])
+    blocks = -(-count // most)
+    size = -(-count // blocks)
+
+    def cut(leaf: jax.Array) -> jax.Array:
+        padding = [(0, blocks * size - count)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding).reshape(blocks, size, *leaf.shape[1:])
+
+    return jax.tree.map(cut, tree)
+
+
+def joined(tree: Module, count: int) -> Module:
+    """The inverse of `split`, for a first axis that had `count` entries."""
+    return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:count], tree)
+
+
 def choose(condition: Any, if_true: Module, if_false: Module) -> Module:
     """`where` on every leaf, with the condition along the leading axes."""
 

@@ -1,6 +1,7 @@
 """Episodes made ready for many evaluations, and their total log-likelihood under many models."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,12 +11,15 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import AnyArray, float_type, replaced, take
+from omle_jax.base.arrays import AnyArray, float_type, replaced, split, take
 from omle_jax.data.episodes import Episodes
 from omle_jax.inference import passes, sharding
-from omle_jax.inference.encoding import Coded, encode, encode_groups
-from omle_jax.inference.tables import Tables, tables_of
+from omle_jax.inference.encoding import Coded, Process, encode, encode_groups, kernel_inputs
+from omle_jax.inference.tables import Tables
 from omle_jax.model.pomdp import POMDP
+
+_BLOCK_ENTRIES = 2**20  # of a block's evidence and tables by step, which then stay in the cache
+_MOST_ENTRIES = 2**26  # of the same, past which the models take turns
 
 
 class Batch(eqx.Module):
@@ -84,35 +88,63 @@ def make_batch(
         count += -count % 2 ** max(count.bit_length() - 3, 0)
 
     def widened(leaf: np.ndarray) -> np.ndarray:
-        return np.pad(leaf, [(0, 0), (0, length - leaf.shape[1]), (0, 0)][: leaf.ndim])
+        return np.pad(leaf, [(0, 0), (0, length - coded.actions.shape[1]), (0, 0)][: leaf.ndim])
 
-    coded = replaced(coded, symbols=widened(coded.symbols), actions=widened(coded.actions))
+    symbols, actions, numbers = jax.tree.map(widened, (coded.symbols, coded.actions, coded.numbers))
+    coded = Coded(coded.first, symbols, actions, coded.steps, numbers)
     coded, weights = sharding.spread(mesh, (coded, weights), count)
     return Batch(coded, weights, width is not None, mesh)
 
 
 def total_log_likelihood(models: POMDP, batch: Batch) -> Float[Array, " M"]:
     """The batch's log-likelihood under each of M stacked models, differentiable in the models."""
-    return _total(jax.vmap(tables_of)(models), batch)
+    return _total(jax.vmap(Process)(models), batch)
 
 
-def _summed(stack: Tables, batch: Batch, gradient: bool) -> passes.Pass:
-    def share(stack: Tables, *parts: tuple[Coded, Array]) -> passes.Pass:
-        run = functools.partial(passes.run, stack, gradient=gradient, growing=batch.growing)
-        results = [run(coded, weights[None]) for coded, weights in parts]
+def _summed(stack: Process, batch: Batch, gradient: bool) -> tuple[Array, Process | None]:
+    def run(stack: Process, coded: Coded, weights: Array) -> tuple[Array, Process | None]:
+        def inputs(stack: Process) -> tuple[Tables, Coded]:
+            return jax.vmap(kernel_inputs, (0, None), (0, None))(stack, coded)
+
+        tables, backward, plain = jax.vjp(inputs, stack, has_aux=True)
+        result = passes.run(tables, plain, weights[None], gradient=gradient, growing=batch.growing)
+        return result.totals, backward(result.gradient)[0] if gradient else None
+
+    def share(stack: Process, *parts: tuple[Coded, Array]) -> tuple[Array, Process | None]:
+        results = [_in_blocks(run, stack, *part) for part in parts]
         return jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *results)
 
     parts = [(part.coded, part.weights) for part in (batch, *batch.longer)]
     return sharding.summed(batch.mesh, share, stack, *parts)
 
 
+def _in_blocks(run: Callable, stack: Process, coded: Coded, weights: Array) -> Any:
+    """`run`, on so few episodes and models at a time that what it makes for each step is small."""
+    if coded.numbers is None:
+        return run(stack, coded, weights)
+    (count, length), (models, states) = coded.actions.shape, stack.tables.initial.shape
+    by_step = stack.effects is not None and "transition" in stack.effects.slopes
+    entries = (length + 1) * states * (4 * states if by_step else 1)
+    size = min(max(_BLOCK_ENTRIES // (models * entries), 8), count)
+
+    def block(episodes: tuple[Coded, Array]) -> Any:
+        if models == 1 or models * size * entries <= _MOST_ENTRIES:
+            return run(stack, *episodes)
+        return jax.lax.map(lambda one: take(run(take(one, None), *episodes), 0), stack)
+
+    if size == count:
+        return block((coded, weights))
+    results = jax.lax.map(block, split((coded, weights), size))
+    return jax.tree.map(lambda leaf: leaf.sum(0), results)
+
+
 @jax.custom_jvp
-def _total(stack: Tables, batch: Batch) -> Float[Array, " M"]:
-    return _summed(stack, batch, gradient=False).totals
+def _total(stack: Process, batch: Batch) -> Float[Array, " M"]:
+    return _summed(stack, batch, gradient=False)[0]
 
 
 @_total.defjvp
 def _differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    totals, _, gradient = _summed(primals[0], primals[1], gradient=True)
+    totals, gradient = _summed(primals[0], primals[1], gradient=True)
     terms = jax.tree.leaves(jax.tree.map(jnp.multiply, gradient, tangents[0]))
     return totals, functools.reduce(jnp.add, (t.reshape(len(t), -1).sum(1) for t in terms))

@@ -1,31 +1,131 @@
 """Episodes as codes into a model's tables, matched by their labels and checked."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
-from omle_jax.base.arrays import AnyArray, is_traced, namespace
-from omle_jax.data.episodes import TERMINATED, UNSEEN, Episodes, check_episodes
-from omle_jax.inference.tables import code_shape
+from omle_jax.base.arrays import AnyArray, float_type, is_traced, namespace, replaced, take
+from omle_jax.data.columns import TERMINATED, UNSEEN, Columns
+from omle_jax.data.episodes import Episodes, check_episodes
+from omle_jax.inference.tables import Tables, coded_channels, tables_of
+from omle_jax.model.core import channels_of
+from omle_jax.model.covariates import Effects, rows_by_step
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.spaces import Labels, Spaces, nearest_reward, positions, show
+from omle_jax.model.spaces import Covariate, Labels, Spaces, nearest_reward, positions, show
 
 _FREE_PADDING = 2**16  # steps, which cost less than compiling for another shape
+
+
+class Numbers(NamedTuple):
+    """What episodes hold besides codes, in a model's order. Each may be None.
+
+    Attributes:
+        readings: The measurements, with NaN for a blank, and what their rounding left over.
+        covariates: The same for the covariates.
+        log_emissions: A caller's own log-probability of each observation in each state.
+    """
+
+    readings: tuple[Float[AnyArray, "N L+1 K"], Float[AnyArray, "N L+1 K"]] | None = None
+    covariates: tuple[Float[AnyArray, "N L+1 P"], Float[AnyArray, "N L+1 P"]] | None = None
+    log_emissions: Float[AnyArray, "N L+1 S"] | None = None
 
 
 class Coded(eqx.Module):
     """Episodes in a model's indices. A model with channels has a code for each, on a last axis.
 
     `encode` pads with action 0 and the code for nothing observed; the kernels ignore the padding.
+    They take no `numbers`, which `kernel_inputs` turns into tables.
     """
 
     first: Int[AnyArray, "N *channels"]
     symbols: Int[AnyArray, "N L *channels"]
     actions: Int[AnyArray, "N L"]
     steps: Int[AnyArray, " N"]
+    numbers: Numbers | None = None
+
+
+class Process(eqx.Module):
+    """All that scoring needs of a model whose endings and rewards are symbols.
+
+    Attributes:
+        measurements: For each, its distributions before the first action, if any, and after.
+        shared: Whether those are the same at every step.
+    """
+
+    tables: Tables
+    measurements: tuple[tuple[Any, Any], ...]
+    effects: Effects | None
+    covariates: tuple[Covariate, ...] = eqx.field(static=True)
+    shared: bool = eqx.field(static=True)
+
+    def __init__(self, model: POMDP) -> None:
+        self.tables, self.effects = tables_of(model), model.effects
+        self.measurements = tuple((c.first, c.later) for c in channels_of(model) if c.measured)
+        self.covariates = model.spaces.covariates or ()
+        self.shared = model.emission_given == "state" and model.stationary
+
+
+def kernel_inputs(process: Process, coded: Coded) -> tuple[Tables, Coded]:
+    """One model and some episodes as the kernels take them: with only rows and indices.
+
+    A measurement is a row of `evidence`, and so is what covariates do to the first state. Where
+    they drive the moves, each step is an action with a table of its own.
+    """
+    tables, effects, numbers = process.tables, process.effects, coded.numbers
+    if numbers is None:
+        return tables, coded
+    xp, (count, length) = namespace(process, coded), coded.actions.shape
+    coded, states, evidence = replaced(coded, numbers=None), len(tables.initial), []
+    if numbers.log_emissions is not None:
+        evidence.append(xp.moveaxis(numbers.log_emissions, -1, 0))
+    for place, (first, later) in enumerate(process.measurements):
+        value, rest = (part[None, ..., place] for part in numbers.readings or ())
+        if process.shared:
+            evidence.append(log_densities(later[0, 0, 0, :, None, None], value, rest))
+            continue
+        step = xp.minimum(xp.arange(length), later.shape[0] - 1)[None]
+        kinds = later[step, xp.clip(coded.actions, 0, later.shape[1] - 1), 0]
+        kinds = jax.tree.map(lambda leaf: xp.moveaxis(leaf, -1, 0), kinds)
+        opening = (later[0, 0, 0] if first is None else first)[:, None, None]
+        parts = (opening, slice(1)), (kinds, slice(1, None))
+        logs = [log_densities(own, value[..., at], rest[..., at]) for own, at in parts]
+        evidence.append(xp.concatenate(logs, -1))
+
+    if effects is not None and "initial" in effects.slopes:
+        terms = effects.terms(process.covariates, "initial", *take(numbers.covariates, np.s_[:, 0]))
+        rows = rows_by_step(effects, "initial", tables.initial[None, None], terms, 0 * coded.steps)
+        evidence.append(xp.pad(logarithm(rows[0])[..., None], ((0, 0), (0, 0), (0, length))))
+        tables = replaced(tables, initial=xp.ones_like(tables.initial))
+    if effects is not None and "transition" in effects.slopes and length:
+        values = take(numbers.covariates, np.s_[:, :-1])
+        terms = effects.terms(process.covariates, "transition", *values).reshape(count * length, -1)
+        taken = xp.clip(coded.actions.ravel(), 0, tables.transition.shape[1] - 1)
+        rows = rows_by_step(effects, "transition", tables.transition[0], terms, taken)
+        emission = tables.emission if tables.emission.shape[1] == 1 else tables.emission[:, taken]
+        tables = replaced(tables, transition=xp.moveaxis(rows, -1, 0)[None], emission=emission)
+        coded = replaced(coded, actions=np.arange(len(taken), dtype=np.int32).reshape(count, -1))
+    if evidence:
+        total = xp.broadcast_to(sum(evidence[1:], evidence[0]), (states, count, length + 1))
+        tables = replaced(tables, evidence=total.astype(tables.initial.dtype))
+    return tables, coded
+
+
+def log_densities(kinds: Any, value: Any, remainder: Any) -> Any:
+    """What an `Emission` makes of readings: 0 for a blank."""
+    xp, blank = namespace(kinds, value), value != value
+    logs = kinds.log_prob(xp.where(blank, 0, value), remainder)
+    return xp.where(blank, 0, logs if kinds.offset is None else logs + kinds.offset)
+
+
+def logarithm(values: Any) -> Any:
+    """-inf at 0, with no warning, and with a gradient of 0 there."""
+    xp = namespace(values)
+    return xp.where(values > 0, xp.log(xp.where(values > 0, values, 1)), -np.inf)
 
 
 def length_groups(steps: np.ndarray) -> list[np.ndarray]:
@@ -47,118 +147,203 @@ def encode_groups(data: Episodes, model: POMDP) -> list[tuple[np.ndarray, Coded]
     groups = [np.arange(len(data))] if is_traced(data) else length_groups(data.steps)
     if len(groups) == 1:
         return [(groups[0], encode(data, model))]
-    return [(group, encode(data[group].trimmed(), model, group)) for group in groups]
-
-
-def encode(data: Episodes, model: POMDP, numbers: Any = None) -> Coded:
-    """Match episodes to a model by value, checking them unless they are traced.
-
-    `numbers` are what messages call the episodes, if not their places.
-    """
-    check_episodes(data)
-    xp, spaces = namespace(data), model.spaces
-    numbers = range(len(data)) if numbers is None else numbers
-    width, steps = _width(data, model, numbers), xp.asarray(data.steps)
-    inside = xp.arange(width) < steps[:, None]
-    columns = _columns(data.observations[:, : width + 1], data.spaces, spaces)
-    blanks = [len(labels) for _, labels in spaces.emitted]
-    if spaces.channels is None:
-        blanks = [math.prod(code_shape(spaces)) - 1]
-    # Small integers keep a hundred million steps in a few hundred megabytes.
-    kind = np.min_scalar_type(-max(*blanks, len(spaces.actions)) - 2)
-
-    first, parts = [], []
-    for what, indices, own, labels in columns:
-        seen = _matched(what, indices, own, labels, kind, numbers)
-        if not model.first_seen and not is_traced(data) and (seen[:, 0] >= 0).any():
-            raise ValueError(
-                f"episode {numbers[np.argmax(seen[:, 0] >= 0)]}, step 0: there is an "
-                "observation, but the model emits none before the first action (use -1)"
-            )
-        seen = xp.where(seen < 0, len(labels), seen)
-        first.append(seen[:, 0])
-        parts.append((seen[:, 1:], len(labels) + 1))
-    if spaces.rewards is not None:
-        paid = _reward_codes(data, spaces.rewards, inside, numbers)
-        parts.append((paid.astype(kind), len(spaces.rewards) + 1))
-    if spaces.ends:
-        last = ((data.endings == TERMINATED) * 1 + (data.endings == UNSEEN) * 2).astype(kind)
-        parts.append((xp.where(xp.arange(width) == steps[:, None] - 1, last[:, None], 0), 3))
-    taken = data.actions[:, :width]
-    taken = _matched("action", taken, data.spaces.actions, spaces.actions, kind, numbers)
-    taken = xp.where(inside, taken, 0)
-
-    if spaces.channels is not None:
-        first += [xp.full(len(steps), blank, kind) for blank in blanks[len(first) :]]
-        symbols = xp.stack([xp.where(inside, codes, digits - 1) for codes, digits in parts], -1)
-        return Coded(xp.stack(first, -1), symbols, taken, steps)
-    symbols = parts[0][0]
-    for codes, digits in parts[1:]:
-        symbols = symbols * digits + codes
-    return Coded(first[0], xp.where(inside, symbols, blanks[0]), taken, steps)
-
-
-def _width(data: Episodes, model: POMDP, numbers: Any) -> int:
-    if model.stationary or model.horizon is None or data.width <= model.horizon:
-        return data.width
-    limit = f"but the model changes with the step and covers only {model.horizon}"
-    if is_traced(data):
-        raise ValueError(f"the episodes are padded to {data.width} actions, {limit}")
-    longest = np.argmax(data.steps)
-    if data.steps[longest] > model.horizon:
-        raise ValueError(f"episode {numbers[longest]} has {data.steps[longest]} actions, {limit}")
-    return model.horizon
-
-
-def _columns(seen: Any, source: Spaces, target: Spaces) -> list[tuple[str, Any, Labels, Labels]]:
-    """For each of the model's channels: a name, the episodes' indices, and both sides' labels."""
-    if source.channels is None and target.channels is None:
-        return [("observation", seen, source.observations, target.observations)]
-    own, theirs = dict(source.channels or ()), dict(target.channels or ())
-    if set(own) != set(theirs):
-        ours, models = (f"the channels {show(list(c))}" if c else "none" for c in (own, theirs))
-        raise ValueError(
-            f"the channels differ: the episodes have {ours} and the model has {models}; "
-            "read the episodes with like=model"
-        )
     return [
-        (str(name), seen[..., list(own).index(name)], own[name], labels)
-        for name, labels in theirs.items()
+        (group, _Encoder(data[group].trimmed(), model, lambda n, g=group: data.name(g[n])).coded())
+        for group in groups
     ]
 
 
-def _matched(what: str, indices: Any, own: Labels, theirs: Labels, kind: Any, numbers: Any) -> Any:
-    found = positions(own, theirs)
-    xp = namespace(indices)
-    indices = xp.asarray(indices)
-    if (found < 0).any():
-        label, where = own[int(found.argmin())], "the episodes' spaces"
-        unknown = None if is_traced(indices) else np.append(found < 0, False)[indices]
-        if unknown is not None and unknown.any():
-            episode, step = np.unravel_index(unknown.argmax(), unknown.shape)
-            label, where = own[indices[episode, step]], f"episode {numbers[episode]}, step {step}"
-        if unknown is None or unknown.any():
-            raise ValueError(f"{where}: {what} {label!r} is not among the model's {show(theirs)}")
-    if (found == np.arange(len(found))).all():
-        return indices.astype(kind)
-    return xp.asarray(np.append(found, -1).astype(kind))[indices]
+def encode(data: Episodes | None, model: POMDP, log_emissions: Any = None) -> Coded:
+    """Match episodes to a model by value, checking them unless they are traced.
 
-
-def _reward_codes(data: Episodes, values: tuple[float, ...], inside: Any, numbers: Any) -> Any:
-    xp = namespace(data)
-    if data.rewards is None:
-        return xp.full(inside.shape, len(values))
-    paid = xp.asarray(data.rewards)[:, : inside.shape[1]]
-    index, declared = nearest_reward(paid, values)
-    if is_traced(data):
-        possible = np.asarray(data.spaces.rewards or ())
-        unknown = possible[~nearest_reward(possible, values)[1]]
-        if len(unknown):
-            raise ValueError(f"reward {unknown[0]:g} is not among the model's {show(values)}")
-    elif (wrong := inside & ~declared & ~np.isnan(paid)).any():
-        episode, step = np.unravel_index(wrong.argmax(), wrong.shape)
+    `log_emissions` take the place of their observations, and then they may be left out.
+    """
+    if log_emissions is None:
+        check_episodes(data)
+        return _Encoder(data, model).coded()
+    logs = jax.numpy.asarray(log_emissions) if is_traced(log_emissions) else np.array(log_emissions)
+    if data is None and logs.ndim == 3:
+        if len(model.spaces.actions) > 1:
+            raise ValueError("the model has several actions, so pass the episodes that took them")
+        data = Episodes.from_sequences(list(np.full(logs.shape[:2], -1)))
+    check_episodes(data)
+    if logs.shape != (shape := (len(data), data.width + 1, model.states)):
         raise ValueError(
-            f"episode {numbers[episode]}, step {step}: reward {paid[episode, step]:g} is not "
-            f"among the model's {show(values)}"
+            f"log_emissions has shape {list(logs.shape)}, but must be [N, L + 1, S] = {list(shape)}"
         )
-    return xp.where(declared, index, len(values))
+    encoder = _Encoder(data, model)
+    logs = logs[:, : encoder.width + 1]
+    inside = (np.arange(encoder.width + 1)[None] <= data.steps[:, None])[..., None]
+    logs = namespace(logs, inside).where(inside, logs, 0).astype(float_type())
+    encoder.refuse(~(logs < np.inf).all(-1), lambda _: "log_emissions holds NaN or infinity")
+    return encoder.coded(logs)
+
+
+class _Encoder:
+    """One set of episodes under one model. `name` says what messages call an episode."""
+
+    def __init__(self, data: Any, model: POMDP, name: Callable[[int], str] | None = None) -> None:
+        self.data, self.model, self.name = data, model, name or data.name
+        self.xp, self.width = namespace(data), data.width
+        if not model.stationary and model.horizon is not None and data.width > model.horizon:
+            limit = f"but the model changes with the step and covers only {model.horizon}"
+            if is_traced(data):
+                raise ValueError(f"the episodes are padded to {data.width} actions, {limit}")
+            if (most := data.steps.max()) > model.horizon:
+                raise ValueError(f"{self.name(data.steps.argmax())} has {most} actions, {limit}")
+            self.width = model.horizon
+        self.columns: Columns = data.padded().each(
+            lambda values, extra, _: self.xp.asarray(values)[:, : self.width + extra]
+        )
+        self.steps = self.xp.asarray(data.steps)
+        self.inside = self.xp.arange(self.width)[None] < self.steps[:, None]
+
+    def refuse(self, wrong: Any, message: Callable[[Any], str]) -> None:
+        """Raise what `message` says of the first `[episode, step]` that is wrong."""
+        if not is_traced(wrong) and wrong.any():
+            at = np.unravel_index(wrong.argmax(), wrong.shape)
+            raise ValueError(f"{self.name(int(at[0]))}, step {at[1]}: {message(at)}")
+
+    def coded(self, log_emissions: Any = None) -> Coded:
+        xp, spaces, channels = self.xp, self.model.spaces, coded_channels(self.model)
+        # Small integers keep a hundred million steps in a few hundred megabytes.
+        most = max(len(spaces.actions), *(math.prod(codes.digits) for _, codes in channels))
+        kind, shape = np.min_scalar_type(-most - 2), (len(self.steps), self.width + 1)
+        places = None if log_emissions is not None else self._places()
+        first, symbols = [], []
+        for own, (sizes, digits) in channels:
+            seen = xp.full(shape, digits[0] - 1, kind)
+            if own.labels is not None and places is not None:
+                seen = self._observations(own.name, own.labels, places, kind)
+                seen = xp.where(seen < 0, sizes[0], seen)
+            codes = seen[:, 1:]
+            if digits[1] > sizes[1]:
+                codes = codes * digits[1] + self._rewards().astype(kind)
+            if digits[2] > sizes[2]:
+                endings = (self.data.endings == TERMINATED) * 1 + (self.data.endings == UNSEEN) * 2
+                last = xp.arange(self.width)[None] == self.steps[:, None] - 1
+                codes = codes * 3 + xp.where(last, endings.astype(kind)[:, None], 0)
+            first.append(seen[:, 0])
+            symbols.append(xp.where(self.inside, codes, math.prod(digits) - 1))
+        own_actions = self.data.spaces.actions
+        taken = self._matched("action", self.columns.actions, own_actions, spaces.actions, kind)
+        numbers = Numbers(self._readings(places), self._covariates(), log_emissions)
+        return Coded(
+            *(own[0] if spaces.channels is None else xp.stack(own, -1) for own in (first, symbols)),
+            xp.where(self.inside, taken, 0),
+            self.steps,
+            numbers if jax.tree.leaves(numbers) else None,
+        )
+
+    def _places(self) -> dict[Any, Any]:
+        """For each of the model's channels, the name of the episodes' own."""
+        ours, theirs = self.data.spaces, self.model.spaces
+        own, wanted = list(dict(ours.channels or ())), list(dict(theirs.channels or ()))
+        # A lone measurement that was never given a name stands for any other.
+        lone = len(own) == len(wanted) == 1 and "observation" in own + wanted and theirs.measured
+        places = dict(zip(wanted, own if lone else wanted, strict=True))
+        measured = {places[name] for name in theirs.measured}
+        if set(own) != set(places.values()) or measured != set(ours.measured):
+            raise ValueError(
+                f"the channels differ: the episodes have {_described(ours)} and the model has "
+                f"{_described(theirs)}; read the episodes with like=model"
+            )
+        if not self.model.first_seen:
+            seen = (self.columns.observations[:, :1] >= 0).reshape(len(self.steps), 1, -1).any(-1)
+            early = "there is an observation, but the model emits none before the first action"
+            self.refuse(seen, lambda _: f"{early} (use -1)")
+        return places
+
+    def _observations(self, name: Any, labels: Labels, places: dict[Any, Any], kind: Any) -> Any:
+        seen, spaces = self.columns.observations, self.model.spaces
+        if name is not None:
+            own = dict(self.data.spaces.channels)
+            return self._matched(
+                str(name), seen[..., list(own).index(name)], own[name], labels, kind
+            )
+        own = self.data.spaces.observations
+        if not spaces.open_observations or own == range(0):
+            return self._matched("observation", seen, own, labels, kind)
+        # As for its policy, an observation that the model never met counts as not observed.
+        found = np.array([*map(spaces.observation_index, own), -1], kind)
+        return self.xp.asarray(found)[seen]
+
+    def _matched(self, what: str, indices: Any, own: Labels, theirs: Labels, kind: Any) -> Any:
+        if own == range(0):  # traced indices, of a number that is not known
+            return self.xp.where(indices < len(theirs), indices, -1).astype(kind)
+        found, among = positions(own, theirs), f"is not among the model's {show(theirs)}"
+        if (found < 0).any():
+            if is_traced(indices):
+                raise ValueError(f"the episodes' spaces: {what} {own[found.argmin()]!r} {among}")
+            unknown = np.append(found < 0, False)[indices]
+            self.refuse(unknown, lambda at: f"{what} {own[indices[at]]!r} {among}")
+        if (found == np.arange(len(found))).all():
+            return indices.astype(kind)
+        return self.xp.asarray(np.append(found, -1).astype(kind))[indices]
+
+    def _rewards(self) -> Any:
+        spaces, paid = self.model.spaces, self.columns.rewards
+        values = spaces.rewards or ()
+        if paid is None:
+            return self.xp.full(self.inside.shape, len(values))
+        index, declared = nearest_reward(paid, values)
+        among = f"is not among the model's {show(values)}"
+        if spaces.open_rewards:  # as for its policy, any reward counts as the nearest
+            declared = self.xp.isfinite(paid)
+        elif is_traced(paid):
+            possible = np.asarray(self.data.spaces.rewards or ())
+            for unknown in possible[~nearest_reward(possible, values)[1]]:
+                raise ValueError(f"reward {unknown:g} {among}")
+        wrong = self.inside & ~declared & (paid == paid)
+        self.refuse(wrong, lambda at: f"reward {paid[at]:g} {among}")
+        return self.xp.where(declared, index, len(values))
+
+    def _readings(self, places: dict[Any, Any] | None) -> Any:
+        measured = [own for own in channels_of(self.model) if own.measured]
+        if not measured:
+            return None
+        if places is None:
+            blank = np.full((len(self.steps), self.width + 1, len(measured)), np.nan, float_type())
+            return blank, np.zeros_like(blank)
+        order = [list(self.data.spaces.measured).index(places[own.name]) for own in measured]
+        values = self.columns.measurements[..., order]
+        for place, own in enumerate(() if is_traced(values) else measured):
+            column, kind = values[..., place], own.later
+            large = np.abs(column) > np.finfo(float_type()).max / 4
+            self.refuse(large, lambda at, n=own.name: f"{n} is too large for {float_type()}")
+            wrong = (column == column) & ~kind.supports(column)
+            if wrong.any():
+                said = f"{own.name} is {column[wrong][0]:g}, which is not {kind.support}"
+                self.refuse(wrong, lambda _, said=said: said)
+        return self._in_two_parts(values, order)
+
+    def _covariates(self) -> Any:
+        wanted, own = self.model.spaces.covariates, self.data.spaces.covariates or ()
+        if wanted is None:
+            return None
+        names, columns = [covariate.name for covariate in own], []
+        for name, levels, _ in wanted:
+            if name not in names or (levels is None) != (own[names.index(name)].levels is None):
+                raise ValueError(
+                    f"the model needs the covariate {name!r}, as {'labels' if levels else 'numbers'}"
+                    f", and the episodes have {show(names)}; read them with like=model"
+                )
+            column, theirs = self.columns.covariates[..., names.index(name)], own[names.index(name)]
+            if levels is not None:
+                counted = self.xp.arange(self.width + 1)[None] <= self.steps[:, None]
+                indices = self.xp.where(counted, column.astype(np.int32), -1)
+                column = self._matched(str(name), indices, theirs.levels, levels, np.int32)
+            columns.append(column)
+        order = [len(self.data.spaces.measured) + names.index(name) for name, *_ in wanted]
+        return self._in_two_parts(self.xp.stack(columns, -1), order)
+
+    def _in_two_parts(self, values: Any, order: list[int]) -> tuple[Any, Any]:
+        rounded, rest = values.astype(float_type()), self.columns.remainders
+        exact = rest is None or (values.dtype == float_type() == np.float64)
+        return rounded, self.xp.zeros_like(rounded) if exact else rest[..., order]
+
+
+def _described(spaces: Spaces) -> str:
+    kinds = {name: f" ({distribution})" for name, distribution in spaces.measured.items()}
+    parts = [repr(name) + kinds.get(name, "") for name, _ in spaces.channels or ()]
+    return f"the channels [{', '.join(parts)}]" if parts else "none"

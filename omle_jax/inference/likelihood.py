@@ -10,24 +10,35 @@ from jaxtyping import Array, Float, Int
 from omle_jax.base.arrays import take
 from omle_jax.data.episodes import Episodes
 from omle_jax.inference import passes
-from omle_jax.inference.encoding import Coded, encode_groups
+from omle_jax.inference.encoding import Coded, Process, encode, encode_groups, kernel_inputs
 from omle_jax.inference.linear import linear
 from omle_jax.inference.sharding import varying_with
-from omle_jax.inference.tables import Tables, tables_of
+from omle_jax.inference.tables import Tables
 from omle_jax.inference.xla.guards import everywhere
+from omle_jax.model.core import emitting
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.model.symbols import emitting
 
 
-def log_likelihood(model: POMDP, data: Episodes) -> Float[Array, " N"]:
+def log_likelihood(
+    model: POMDP, data: Episodes | None = None, *, log_emissions: Any = None
+) -> Float[Array, " N"]:
     """log P(observations | actions) of each episode, in nats; -inf if the model rules it out.
 
-    It works under `jit`, `vmap`, `grad`, `jvp` and `hessian`, in memory that does not grow with
-    the number of episodes. Rewards and endings count as observations where the model emits them.
-    The policy's own factor does not depend on the model and is left out.
+    It works under `jit`, `vmap`, `grad`, `jvp` and `hessian`. Rewards and endings count as
+    observations where the model emits them, and a measurement counts by its density. The policy's
+    own factor does not depend on the model and is left out.
+
+    Args:
+        model: The POMDP.
+        data: The episodes.
+        log_emissions: `[N, L + 1, S]`, the log-probability of each step's observation in each
+            state, in place of the model's own: the output of a neural encoder, say. `data` then
+            gives the actions, lengths and rewards, and may be left out if there are none.
     """
     check_model(model)
     model = emitting(model)
+    if log_emissions is not None or data is None:
+        return _in_order(model, (encode(data, model, log_emissions),), None)
     places, groups = zip(*encode_groups(data, model), strict=True)
     order = np.argsort(np.concatenate(places)) if len(groups) > 1 else None
     return _in_order(model, groups, order)
@@ -36,8 +47,9 @@ def log_likelihood(model: POMDP, data: Episodes) -> Float[Array, " N"]:
 @jax.jit
 def _in_order(model: POMDP, groups: tuple[Coded, ...], order: Int[Array, " N"] | None) -> Array:
     # So that JAX adds up the gradients of devices that hold different episodes.
-    tables = varying_with(groups[0].steps, take(tables_of(model), None))
-    scores = jnp.concatenate([_scores(tables, coded) for coded in groups])
+    process = varying_with(groups[0].steps, Process(model))
+    inputs = (kernel_inputs(process, coded) for coded in groups)
+    scores = jnp.concatenate([_scores(take(tables, None), coded) for tables, coded in inputs])
     return scores if order is None else scores[order]
 
 

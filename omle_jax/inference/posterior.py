@@ -1,220 +1,438 @@
 """What the hidden states were, given episodes: filtering, smoothing, Viterbi and prediction.
 
-Beliefs are computed in plain floats, and again in `Wide` numbers where the plain ones may have lost
-a state to underflow. Viterbi's algorithm adds logarithms, which cannot.
+There is one filter, `filter_step`. It works in logarithms, so a state that the evidence has all but
+ruled out still counts if the evidence turns. It serves whole episodes under `jit`, and a live agent
+in NumPy.
 """
 
-import functools
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Float, Int
 
-from omle_jax.base.arrays import at_step, contract, is_traced, summed
+from omle_jax.base.arrays import (
+    AnyArray,
+    at_step,
+    contract,
+    in_two_parts,
+    is_traced,
+    joined,
+    namespace,
+    replaced,
+    split,
+    summed,
+    take,
+)
+from omle_jax.base.checks import as_table, check_count, check_distributions
 from omle_jax.base.compilation import quick_jit
 from omle_jax.data.episodes import Episodes
-from omle_jax.inference.encoding import Coded, encode
-from omle_jax.inference.tables import Tables, by_code, tables_of
-from omle_jax.inference.xla.exact import first_factors, step_factors
-from omle_jax.inference.xla.guards import everywhere, in_bounds, rescaling, tiny, trusted
-from omle_jax.inference.xla.wide import Wide
+from omle_jax.inference.encoding import (
+    Coded,
+    Process,
+    encode,
+    kernel_inputs,
+    log_densities,
+    logarithm,
+)
+from omle_jax.inference.tables import Tables, by_code, code_counts
+from omle_jax.model.core import Channel, channels_of, emitting, joint, stacked
+from omle_jax.model.covariates import covariate_values, tables_at
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.model.symbols import emitting, opening_emission, stacked, step_emission
+from omle_jax.model.spaces import label_index, nearest_reward
 
-_MOST_ENTRIES = 2**24  # of the operators that are in memory at once
-
-Numbers = Any  # an array, or `Wide`
+_MOST_ENTRIES = 2**24  # of the steps' moves that are in memory at once
 
 
-def filter_beliefs(model: POMDP, data: Episodes) -> Float[Array, "N L+1 S"]:
+def filter_beliefs(
+    model: POMDP, data: Episodes | None = None, *, log_emissions: Any = None
+) -> Float[Array, "N L+1 S"]:
     """P(state at step t | everything up to and including observation t).
 
-    Rows are 0 past an episode's end, and from an observation that the model rules out.
+    Rows are 0 past an episode's end, and from an observation that the model rules out. Like its
+    kin it has a gradient, and takes `log_emissions` as `log_likelihood` does.
     """
-    return _each(_filtered, model, data)
+    return _each(_filtered, model, data, log_emissions)
 
 
-def smooth_beliefs(model: POMDP, data: Episodes, *, pairs: bool = False) -> Float[Array, "N ..."]:
+def smooth_beliefs(
+    model: POMDP, data: Episodes | None = None, *, pairs: bool = False, log_emissions: Any = None
+) -> Float[Array, "N ..."]:
     """P(state at step t | the whole episode), as `[N, L + 1, S]`.
 
     With `pairs`, P(states at t and t + 1 | the whole episode), as `[N, L, S, S]`. Rows are 0 past
     an episode's end, and throughout an episode that the model rules out.
     """
-    return _each(_smoothed_pairs if pairs else _smoothed, model, data)
+    return _each(_smoothed_pairs if pairs else _smoothed, model, data, log_emissions)
 
 
-def viterbi(model: POMDP, data: Episodes) -> Int[Array, "N L+1"]:
+def viterbi(
+    model: POMDP, data: Episodes | None = None, *, log_emissions: Any = None
+) -> Int[Array, "N L+1"]:
     """The likeliest sequence of states, as indices into `model.state_labels`.
 
     It is -1 past an episode's end, and throughout an episode that the model rules out.
     """
-    return _likeliest(*_encoded(model, data))
+    return _each(_likeliest, model, data, log_emissions)
 
 
-def predict(model: POMDP, data: Episodes) -> Float[Array, "N L+1 O"]:
-    """P(observation t | everything before it, the action just taken included).
+def predict(model: POMDP, data: Episodes) -> Any:
+    """P(observation t | everything before it, the action just taken included), as `[N, L + 1, O]`.
 
-    To forecast, end an episode with the planned actions and unobserved steps. Rows are 0 past an
-    episode's end, and at step 0 if the model emits nothing there. Channels are taken jointly.
+    Rows are 0 past an episode's end, and at step 0 if the model emits nothing there. Channels are
+    taken jointly, unless one is a measurement. Then this is a mapping by channel, of `[N, L + 1]`
+    expected readings and of each other channel's own probabilities.
     """
-    return _each(_predicted, model, data)
+    return _each(_predicted, model, data, None)
 
 
-class _Chain(eqx.Module):
-    """One episode under one model: each step's operator, and the filter's beliefs."""
+class Belief(NamedTuple):
+    """Logarithms of probabilities, over a first axis of states. They are kept in two parts, or
+    float32 would lose the digits of a state that is a thousand nats behind."""
 
-    model: POMDP
-    episode: Coded
-    operators: Numbers
-    beliefs: Numbers
-    inside: Bool[Array, " L+1"]
+    whole: AnyArray
+    fraction: AnyArray
+
+    @property
+    def probabilities(self) -> AnyArray:
+        """The belief itself."""
+        return namespace(self).exp(self.whole + self.fraction)
 
 
-def _encoded(model: POMDP, data: Episodes) -> tuple[POMDP, Coded]:
+def filter_step(belief: Belief, moves: AnyArray, seen: AnyArray) -> Belief:
+    """The next belief, from the logarithms of a step's `[S, S, ...]` moves and of the `[S, ...]`
+    chances of what was then seen. It is all 0 where that is impossible."""
+    xp = namespace(belief, moves, seen)
+    level, origins = _origins(belief, moves)
+    fraction = logarithm(summed(origins, 0)) + (seen - _level(seen))
+    level = level - _level(level + fraction)
+    total = summed(xp.exp(level + fraction), 0)[None]
+    fraction = fraction - xp.log(xp.where(total > 0, total, 1))
+    whole = _level(fraction[None])[0]
+    return Belief(level + whole, fraction - whole)
+
+
+def _origins(belief: Belief, moves: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The chance of each move, as a whole logarithm for the state reached times a moderate rest."""
+    whole, rest = belief.whole[:, None], belief.fraction[:, None] + moves
+    level = _level(whole + rest)
+    return level[0], namespace(belief, moves).exp((whole - level) + rest)
+
+
+def _level(logs: AnyArray) -> AnyArray:
+    """The whole number nearest the largest along the first axis; 0 if they are all -inf."""
+    xp = namespace(logs)
+    top = (logs if xp is np else jax.lax.stop_gradient(logs)).max(0, keepdims=True)
+    return xp.where(top > -np.inf, xp.rint(top), 0)
+
+
+class Chain:
+    """Some episodes under one model, step by step. Arrays have the episodes on their last axis."""
+
+    def __init__(self, model: POMDP, coded: Coded) -> None:
+        self.model, self.taken, self.numbers = model, coded.actions, coded.numbers
+        tables, self.coded = kernel_inputs(Process(model), coded)
+        xp = self.xp = namespace(tables, coded)
+        self.tables: Tables = by_code(jax.tree.map(xp.asarray, tables))
+        self._logs = {
+            name: logarithm(getattr(self.tables, name)) for name in ("transition", "emission")
+        }
+        self.steps = xp.arange(coded.actions.shape[1])
+        self.inside = xp.arange(len(self.steps) + 1)[None] <= coded.steps[:, None]
+        self.first = self._columns(coded.first, tables.first_channels, 1)
+        self.symbols = self._columns(coded.symbols, tables.channels, 2)
+
+    def initial(self) -> Float[AnyArray, "N S"]:
+        """Each episode's distribution of the first state."""
+        model, initial = self.model, self.model.initial
+        if self.numbers is not None and self.numbers.covariates is not None:
+            initial = tables_at(model, self.numbers.covariates[0][:, 0]).get("initial", initial)
+        return self.xp.broadcast_to(initial, (len(self.taken), model.states))
+
+    def opening(self) -> tuple[Belief, AnyArray, AnyArray]:
+        """The arguments of the filter's first step, which comes from one state of its own."""
+        seen = logarithm(self.tables.first)[:, self.first].sum(-1) + self._evidence(0)
+        nowhere = self.xp.zeros_like(seen[:1])
+        return Belief(nowhere, nowhere), logarithm(self.tables.initial)[None, :, None], seen
+
+    def step(self, step: Any) -> tuple[AnyArray, AnyArray]:
+        """`moves` and `seen` for `filter_step`. Past an episode's end the state stays."""
+        xp, action, live = self.xp, self.coded.actions[:, step], self.inside[:, step + 1]
+        moves, emission = (at_step(table, step) for table in self._logs.values())
+        moves = xp.moveaxis(moves[action], 0, -1)
+        emitted = emission[action[:, None] % len(emission), ..., self.symbols[:, step]]
+        emitted, seen = xp.moveaxis(summed(emitted, 1), 0, -1), self._evidence(step + 1)
+        moves, seen = (moves + emitted, seen) if len(emitted) > 1 else (moves, seen + emitted[0])
+        stay = logarithm(np.eye(len(moves), dtype=moves.dtype))[..., None]
+        return xp.where(live[None, None], moves, stay), xp.where(live[None], seen, 0)
+
+    def beliefs(self) -> Belief:
+        """`[L + 1, S, N]`: the filter."""
+
+        def advance(belief: Belief, step: Any) -> tuple[Belief, Belief]:
+            return (belief := filter_step(belief, *self.step(step))), belief
+
+        found = [filter_step(*self.opening())]
+        if self.xp is np:
+            for step in self.steps:
+                found.append(advance(found[-1], step)[0])
+            return Belief(*map(np.stack, zip(*found, strict=True)))
+        later = jax.lax.scan(advance, found[0], self.steps)[1]
+        return jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), found[0], later)
+
+    def moves(self, beliefs: Float[AnyArray, "L S N"]) -> Float[AnyArray, "N L #S S"]:
+        """The chance of each move after these beliefs; of each arrival, if that is all that shows."""
+        moves = self.tables.transition
+        moves = moves[self.steps[None] % len(moves), self.coded.actions]
+        moves = moves * beliefs.transpose(2, 0, 1)[..., None]
+        return moves if self.tables.by_move else moves.sum(2, keepdims=True)
+
+    def expected(self, moves: AnyArray, table: AnyArray) -> Float[AnyArray, "N L K"]:
+        """The expectation of a `[step, A, S, S, K]` table at each step, under `moves`."""
+        xp, moves = self.xp, moves if table.shape[2] > 1 else moves.sum(2, keepdims=True)
+        if len(table) == 1:  # an action at a time, or a copy of the table is made for every step
+            parts = (contract("nlst,stk->nlk", moves, own) for own in table[0])
+            taken = self.taken[..., None] % table.shape[1]
+            return sum(xp.where(taken == action, part, 0) for action, part in enumerate(parts))
+        own = xp.asarray(table)[self.steps[None], self.taken % table.shape[1]]
+        return contract("nlst,nlstk->nlk", moves, own)
+
+    def _evidence(self, step: Any) -> AnyArray:
+        evidence = self.tables.evidence
+        return np.zeros((1, 1), np.float32) if evidence is None else evidence[..., step]
+
+    def _columns(self, codes: Any, channels: Any, axes: int) -> Any:
+        """Codes as columns of `by_code`. One that is out of range counts as not observed."""
+        counts, lead = code_counts(channels), (None,) * axes
+        codes = codes.reshape(*codes.shape[:axes], len(counts)).astype(np.int32)
+        blank, start = (counts - 1)[lead], (np.cumsum(counts, dtype=np.int32) - counts)[lead]
+        return self.xp.where(codes < 0, blank, self.xp.minimum(codes, blank)) + start
+
+
+def _each(function: Callable[[Chain], Any], model: POMDP, data: Any, log_emissions: Any) -> Any:
     check_model(model)
     model = emitting(model)
-    return model, encode(data, model)
-
-
-def _by_episode(function: Callable, tables: Tables, coded: Coded) -> Any:
-    """`function(episode, steps)` of each episode, where `steps` counts the padded actions."""
-    episodes = in_bounds(coded, tables)
-    steps = jnp.arange(episodes.actions.shape[1])
-    size = _MOST_ENTRIES // (len(tables.initial) ** 2 * len(steps) * len(tables.channels))
-    return jax.lax.map(lambda one: function(one, steps), episodes, batch_size=max(size, 1))
-
-
-def _each(function: Callable[[_Chain], Array], model: POMDP, data: Episodes) -> Array:
-    model, coded = _encoded(model, data)
-    result, sound = _mapped(function, False, model, coded)
-
-    def exact() -> Array:
-        return _mapped(function, True, model, coded)[0]
-
-    # Outside a trace, the exact version is compiled only if it is needed.
-    if is_traced(sound):
-        return jax.lax.cond(everywhere(sound), lambda: result, exact)
-    return result if sound else exact()
+    return _compiled(function, model, encode(data, model, log_emissions))
 
 
 @quick_jit
-def _mapped(function: Callable, wide: bool, model: POMDP, coded: Coded) -> tuple[Array, Array]:
-    """Every episode's result, and whether underflow cannot have changed any."""
-    tables, length = by_code(tables_of(model)), coded.actions.shape[1]
+def _compiled(function: Callable[[Chain], Any], model: POMDP, coded: Coded) -> Any:
+    (count, length), cut = coded.actions.shape, slice(None)
+    if length == 0:  # a step of padding, since an empty axis cannot be indexed
+        symbols, actions, numbers = jax.tree.map(
+            lambda leaf: jnp.pad(leaf, ((0, 0), (0, 1), (0, 0))[: leaf.ndim]),
+            (coded.symbols, coded.actions, coded.numbers),
+        )
+        coded, cut = Coded(coded.first, symbols, actions, coded.steps, numbers), slice(-1)
+    size = max(_MOST_ENTRIES // (model.states**2 * (length + 1)), 1)
 
-    def one(episode: Coded, steps: Array) -> tuple[Array, Array]:
-        later = jax.vmap(step_factors, (None, None, 0))(tables, episode, steps)
-        start, operators = _product(first_factors(tables, episode), wide), _product(later, wide, 1)
-        beliefs, totals = _filter(start, operators)
-        inside = jnp.arange(len(steps) + 1) <= episode.steps
-        chain = _Chain(model, episode, operators, beliefs, inside)
-        result = function(chain)[: length + (function is not _smoothed_pairs)]
-        return result, jnp.array(True) if wide else _sound(tables, beliefs, totals)
+    def block(coded: Coded) -> Any:
+        return jax.tree.map(lambda leaf: leaf[:, cut], function(Chain(model, coded)))
 
-    results, sound = _by_episode(one, tables, coded)
-    return results, sound.all()
-
-
-def _sound(tables: Tables, beliefs: Float[Array, "L+1 S"], totals: Array) -> Bool[Array, ""]:
-    """Either every state is so easily entered that nothing lost matters, or nothing was lost."""
-
-    def least(values: Array) -> Array:
-        bits = jax.lax.bitcast_convert_type(values, f"int{jnp.finfo(values.dtype).bits}")
-        return jnp.where(bits > 0, values, 1).min()  # subnormal values are positive too
-
-    mixing = not tables.by_move and tables.transition.min() * totals.min() > 1 / trusted(totals)
-    emitted = jnp.minimum(least(tables.first), least(tables.emission)) ** len(tables.channels)
-    step = least(beliefs) * least(tables.transition)
-    return mixing | (jnp.minimum(step, least(tables.initial)) * emitted > 2 * tiny(totals))
+    return block(coded) if count <= size else joined(jax.lax.map(block, split(coded, size)), count)
 
 
-def _product(factors: Array, wide: bool, axis: int = 0) -> Numbers:
-    if wide:
-        return Wide.of(factors).prod(axis)
-    return functools.reduce(jnp.multiply, jnp.unstack(factors, axis=axis))
+def _filtered(chain: Chain) -> Array:
+    return chain.beliefs().probabilities.transpose(2, 0, 1) * chain.inside[..., None]
 
 
-def _ratio(part: Numbers, whole: Numbers) -> Numbers:
-    return part / whole if isinstance(part, Wide) else part * rescaling(whole)[0]
+def _backward(chain: Chain, pairs: bool) -> Array:
+    beliefs = chain.beliefs()
+
+    def step(later: Array, step: Array) -> tuple[Array, Array]:
+        origins = _origins(take(beliefs, step), chain.step(step)[0])[1]
+        total = summed(origins, 0)
+        pair = origins * (later / jnp.where(total > 0, total, 1))[None]
+        return (earlier := summed(pair, 1)), pair if pairs else earlier
+
+    last = take(beliefs, -1).probabilities
+    found = jax.lax.scan(step, last, chain.steps, reverse=True)[1]
+    return jnp.moveaxis(found if pairs else jnp.concatenate([found, last[None]]), -1, 0)
 
 
-def _floats(numbers: Numbers) -> Array:
-    return numbers.value() if isinstance(numbers, Wide) else numbers
+def _smoothed(chain: Chain) -> Array:
+    return _backward(chain, pairs=False) * chain.inside[..., None]
 
 
-def _filter(start: Numbers, operators: Numbers) -> tuple[Numbers, Numbers]:
-    def rescaled(mass: Numbers) -> tuple[Numbers, Numbers]:
-        return _ratio(mass, mass.sum(0)), mass.sum(0)
-
-    def step(before: tuple, operator: Numbers) -> tuple[tuple, tuple]:
-        return rescaled((before[0][:, None] * operator).sum(0)), before
-
-    last, earlier = jax.lax.scan(step, rescaled(start), operators)
-    return jax.tree.map(lambda rest, end: jnp.concatenate([rest, end[None]]), earlier, last)
+def _smoothed_pairs(chain: Chain) -> Array:
+    return _backward(chain, pairs=True) * chain.inside[:, 1:, None, None]
 
 
-def _filtered(chain: _Chain) -> Array:
-    return _floats(chain.beliefs) * chain.inside[:, None]
+def _likeliest(chain: Chain) -> Array:
+    def forward(scores: Array, step: Array) -> tuple[Array, Array]:
+        # Scores are kept near 0, or float32 would lose their differences in a long episode.
+        moves, seen = chain.step(step)
+        paths = (scores - _level(scores))[:, None] + moves
+        return paths.max(0) + (seen - _level(seen)), paths.argmax(0)
+
+    def backward(states: Array, origins: Array) -> tuple[Array, Array]:
+        return jnp.take_along_axis(origins, states[None], 0)[0], states
+
+    _, initial, seen = chain.opening()
+    scores, origins = jax.lax.scan(forward, initial[0] + (seen - _level(seen)), chain.steps)
+    first, rest = jax.lax.scan(backward, scores.argmax(0), origins, reverse=True)
+    possible = chain.inside & jnp.isfinite(scores.max(0))[:, None]
+    return jnp.where(possible, jnp.concatenate([first[None], rest]).T, -1)
 
 
-def _pairs(chain: _Chain) -> Float[Array, "L S S"]:
-    def step(later: Array, inputs: tuple[Numbers, Numbers]) -> tuple[Array, Array]:
-        joint = inputs[0][:, None] * inputs[1]
-        pair = _floats(_ratio(joint, joint.sum(0)[None])) * later[None]
-        return pair.sum(1), pair
+def _predicted(chain: Chain) -> Any:
+    model, initial = chain.model, chain.initial()
+    moves = chain.moves(chain.beliefs().probabilities[:-1])
 
-    inputs = chain.beliefs[:-1], chain.operators
-    return jax.lax.scan(step, _floats(chain.beliefs[-1]), inputs, reverse=True)[1]
+    def expected(channel: Channel) -> Array:
+        first, later = observation_tables(channel)
+        later = chain.expected(moves, later)
+        first = 0 * later[:, 0] if first is None else contract("ns,so->no", initial, first)
+        found = jnp.concatenate([first[:, None], later], 1) * chain.inside[..., None]
+        return found[..., 0] if channel.measured else found
 
-
-def _smoothed(chain: _Chain) -> Array:
-    singles = jnp.concatenate([_pairs(chain).sum(2), _floats(chain.beliefs[-1:])])
-    return singles * chain.inside[:, None]
-
-
-def _smoothed_pairs(chain: _Chain) -> Array:
-    return _pairs(chain) * chain.inside[1:, None, None]
+    if model.spaces.measured:
+        return {own.name: expected(own) for own in channels_of(model) if own.labels is not None}
+    plain = replaced(model, spaces=dataclasses.replace(model.spaces, covariates=None))
+    return expected(channels_of(joint(plain))[0])
 
 
-def _predicted(chain: _Chain) -> Array:
-    model, actions = chain.model, chain.episode.actions
-    transition, emission = (
-        stacked(model.transition, 3),
-        summed(summed(step_emission(model), -1), -1),
+def observation_tables(channel: Channel) -> tuple[Any, Any]:
+    """A channel's `first` and `later` with a last axis of its labels alone, or else of its mean."""
+    if channel.measured:
+        return channel.first and channel.first.mean[..., None], channel.later.mean[..., None]
+    return channel.first, summed(
+        channel.later.reshape(*channel.later.shape[:4], channel.sizes[0], -1), -1
     )
 
-    def ahead(step: Array, belief: Array, action: Array) -> Array:
-        emitted = at_step(at_step(emission, step), action)
-        return contract("s,st,sto->o", belief, at_step(transition, step)[action], emitted)
 
-    later = jax.vmap(ahead)(jnp.arange(len(actions)), _floats(chain.beliefs[:-1]), actions)
-    opening = opening_emission(model)
-    first = 0 * later[0] if opening is None else contract("s,so->o", model.initial, opening)
-    return jnp.concatenate([first[None], later]) * chain.inside[:, None]
+def update_belief(
+    model: POMDP,
+    belief: Any,
+    action: Any,
+    observation: Any,
+    *,
+    reward: float | None = None,
+    step: int | None = None,
+    covariates: Any = None,
+    log_emissions: Any = None,
+) -> Float[AnyArray, " S"]:
+    """The belief after an action and what followed it, in an episode that goes on.
+
+    It works under `jit`, `vmap` and `grad`. A traced action or label is then its index, with -1 for
+    not observed, and an observation of probability 0 gives a belief of zeros.
+
+    Args:
+        model: The POMDP.
+        belief: `[S]`, the last belief. None starts an episode; `action` is then None too.
+        action: By label. None will do if the model has one action.
+        observation: By label; None if nothing was seen. With channels, a tuple or a mapping, in
+            which a measurement is its reading.
+        reward: The action's reward, if the model emits rewards.
+        step: The number of actions before this one. A step-dependent model needs it.
+        covariates: By name, those of the row before this observation, or of the first.
+        log_emissions: `[S]`, the observation's log-probability in each state, in place of it.
+
+    Raises:
+        ValueError: If the model gives the observation probability 0.
+    """
+    check_model(model)
+    model = emitting(model)
+    xp = namespace(model, belief, action, observation, reward, step, covariates, log_emissions)
+    real = float if xp is np else model.initial.dtype
+    spaces, tables = model.spaces, {"initial": model.initial, "transition": model.transition}
+    if spaces.covariates is not None:
+        tables |= tables_at(model, covariate_values(spaces.covariates, covariates))
+    if belief is None and action is not None:
+        raise ValueError("an episode starts before its first action, so pass action=None")
+    if belief is None:
+        logs, moves, paid = xp.zeros(1, real), xp.asarray(tables["initial"], real)[None], -1
+    else:
+        if not model.stationary and not is_traced(step):
+            check_count("step, for a step-dependent model,", step, 0, (model.horizon or 1) - 1)
+        if not is_traced(action):
+            action = (
+                0 if action is None and len(spaces.actions) == 1 else spaces.action_index(action)
+            )
+        paid = -1
+        if reward is not None and spaces.rewards is not None:
+            traced = is_traced(reward)
+            paid = (
+                nearest_reward(reward, spaces.rewards)[0] if traced else spaces.reward_index(reward)
+            )
+        logs = _logs_of(belief, model.states)
+        moves = at_step(xp.asarray(stacked(tables["transition"], 3)), step)[action].astype(real)
+
+    seen, moves = xp.zeros(model.states, real), logarithm(moves)
+    if log_emissions is not None:
+        seen, observation = xp.asarray(log_emissions, real), None
+        if seen.shape != (model.states,):
+            raise ValueError(f"log_emissions has shape {list(seen.shape)}, not [{model.states}]")
+    parts = {None: observation} if spaces.channels is None else spaces.channel_parts(observation)
+    for channel in channels_of(model):
+        index = part = parts.get(channel.name) if channel.labels is not None else None
+        if not is_traced(part):
+            plain = channel.name is None
+            index = (
+                spaces.observation_index(part)
+                if plain
+                else label_index(channel.name, part, channel.labels or ())
+            )
+        if belief is None and channel.first is None:
+            if not is_traced(index) and index >= 0:
+                raise ValueError("the model emits nothing before the first action, so pass None")
+            continue
+        table = jax.tree.map(xp.asarray, channel.first if belief is None else channel.later)
+        if belief is not None:
+            table = at_step(at_step(table, step), action)
+        if channel.measured:
+            seen += _log_density(table if belief is None else table[0], channel.name, part, index)
+            continue
+        sizes = (channel.sizes[0], 1, 1) if belief is None else channel.sizes
+        kept = [
+            (xp.arange(n) == i) | (i < 0) | (i >= n)
+            for n, i in zip(sizes, (index, paid, 0), strict=True)
+        ]
+        kept = (kept[0][:, None, None] & kept[1][None, :, None] & kept[2][None, None]).ravel()
+        chance = contract("...k,k->...", table.astype(real), kept.astype(real))
+        moves = moves + logarithm(chance.reshape(-1, model.states))
+
+    found = filter_step(Belief(xp.zeros_like(logs), logs), moves, seen)
+    result, logs = found.probabilities, found.whole + found.fraction
+    if is_traced(result):
+        return result
+    if not result.any():
+        raise ValueError(f"the model gives the observation {observation!r} probability 0 here")
+    if (np.isfinite(logs) & (result < np.finfo(float).tiny)).any():
+        result = np.asarray(result).view(_Remembering)
+        result.logs = logs
+    return result
 
 
-@quick_jit
-def _likeliest(model: POMDP, coded: Coded) -> Array:
-    logs = jax.tree.map(lambda table: Wide.of(table).log(), by_code(tables_of(model)))
-    stay = jnp.log(jnp.eye(model.states, dtype=logs.initial.dtype))
+def _log_density(kinds: Any, name: Any, reading: Any, index: Any) -> Any:
+    if is_traced(reading):
+        return log_densities(kinds, reading * 1.0, 0.0)
+    if index < 0:
+        return 0
+    if not kinds.supports(np.asarray(reading, float)):
+        raise ValueError(f"{name} is {reading!r}, which is not {kinds.support}")
+    return (
+        kinds.log_prob(*in_two_parts(reading))
+        if is_traced(kinds)
+        else kinds.log_prob(np.float64(reading))
+    )
 
-    def forward(scores: Array, operator: Array) -> tuple[Array, Array]:
-        # Scores are kept near 0, or float32 would lose their differences in a long episode.
-        paths = (scores - jnp.nan_to_num(scores.max(), neginf=0))[:, None] + operator
-        return paths.max(0), paths.argmax(0)
 
-    def one(episode: Coded, steps: Array) -> Array:
-        later = jax.vmap(step_factors, (None, None, 0, None))(logs, episode, steps, stay)
-        scores, origins = jax.lax.scan(
-            forward, first_factors(logs, episode).sum(0), summed(later, 1)
-        )
-        first, rest = jax.lax.scan(
-            lambda s, origin: (origin[s], s), scores.argmax(), origins, reverse=True
-        )
-        inside = jnp.arange(len(steps) + 1) <= episode.steps
-        return jnp.where(inside & jnp.isfinite(scores.max()), jnp.append(first, rest), -1)
+class _Remembering(np.ndarray):
+    """A belief with its logarithms, for states that are possible but too unlikely for a float."""
 
-    return _by_episode(one, logs, coded)[:, : coded.actions.shape[1] + 1]
+    logs: np.ndarray | None = None
+
+
+def _logs_of(belief: Any, states: int) -> Any:
+    logs = getattr(belief, "logs", None)
+    if logs is not None and len(logs) == states and (np.exp(logs) == belief).all():
+        return logs
+    table = as_table("belief", belief)
+    if table.shape != (states,):
+        raise ValueError(f"belief has shape {list(table.shape)}, not [{states}]")
+    check_distributions("belief", table)
+    return logarithm(table if is_traced(table) else np.asarray(belief, float))

@@ -1,8 +1,7 @@
 """A model's probabilities in the one layout that the kernels read, and the codes that index them.
 
 A channel's symbols have three parts: observation, reward and ending. Each part that can be missed
-has one more digit, for "not observed", so that partly seen steps need no special case. A model
-without channels has one channel, and a model with them has one for each table in `emission`.
+has one more digit, for "not observed", so that partly seen steps need no special case.
 """
 
 import math
@@ -13,10 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import namespace, replaced, summed
-from omle_jax.model.joint import channel_models
+from omle_jax.model import core
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.spaces import Spaces
-from omle_jax.model.symbols import opening_emission, stacked, step_emission
 
 
 class Channel(NamedTuple):
@@ -57,36 +54,41 @@ class Tables(eqx.Module):
         return self.emission.shape[-3] > 1
 
 
-def code_shape(spaces: Spaces) -> tuple[int, int, int]:
-    """The number of digits for each part of a symbol."""
-    observations, rewards, endings = spaces.symbol_shape
-    return observations + 1, rewards + (spaces.rewards is not None), endings + spaces.ends
-
-
 def code_counts(channels: tuple[Channel, ...]) -> np.ndarray:
     """Each channel's number of codes, of which the last means that nothing was observed."""
     return np.array([math.prod(channel.digits) for channel in channels], np.int32)
 
 
+def coded_channels(model: POMDP) -> list[tuple[core.Channel, Channel]]:
+    """The model's categorical channels, each with its codes. The kernels need one, so a model that
+    only measures has one that shows nothing."""
+    spaces, channels = model.spaces, [own for own in core.channels_of(model) if not own.measured]
+    nothing = core.Channel("", None, (1, 1, 1), None, np.ones((1,) * 3 + (model.states, 1), "f4"))
+
+    def codes(own: core.Channel) -> Channel:
+        paid = spaces.rewards is not None and own.name in (None, "reward")
+        shown = own.labels is not None, paid, spaces.ends and own.name in (None, "ended")
+        digits: Any = tuple(size + part for size, part in zip(own.sizes, shown, strict=True))
+        return Channel(own.sizes, digits)
+
+    return [(own, codes(own)) for own in channels or [nothing]]
+
+
 def tables_of(model: POMDP) -> Tables:
     """The tables of a model whose endings and rewards, if any, are already symbols."""
-    xp = namespace(model)
-    parts = [model] if model.spaces.channels is None else channel_models(model).values()
-    emissions = [step_emission(part) for part in parts]
-    steps = max(map(len, emissions))
-    emissions = [xp.broadcast_to(table, (steps, *table.shape[1:])) for table in emissions]
+    xp, (channels, codes) = namespace(model), zip(*coded_channels(model), strict=True)
+    initial = xp.asarray(model.initial)
 
-    def first(part: POMDP) -> Any:
-        table = opening_emission(part)
-        shape = model.states, len(part.spaces.observations)
-        return xp.zeros(shape, emissions[0].dtype) if table is None else table
+    def first(own: core.Channel) -> Any:
+        shape = model.states, own.sizes[0]
+        return xp.zeros(shape, initial.dtype) if own.first is None else own.first
 
     return Tables(
-        xp.asarray(model.initial),
-        xp.concatenate([first(part) for part in parts], -1),
-        stacked(model.transition, 3),
-        xp.concatenate([table.reshape(*table.shape[:4], -1) for table in emissions], -1),
-        tuple(Channel(part.spaces.symbol_shape, code_shape(part.spaces)) for part in parts),
+        initial,
+        xp.concatenate([first(own) for own in channels], -1),
+        core.stacked(model.transition, 3),
+        xp.concatenate([own.later for own in channels], -1).astype(initial.dtype),
+        codes,
     )
 
 

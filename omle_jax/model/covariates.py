@@ -24,10 +24,14 @@ class Effects(eqx.Module):
     Attributes:
         origin: `[covariates]`, the values at which the model's own tables hold; 0 for labels.
         slopes: By table, its own axes and then its terms.
+        probes: If given, zeros by table, whose gradient is what Newton's step needs. For each
+            entry, that is a bound on the information about its logarithm and its slopes, flattened,
+            and then its expected count.
     """
 
     origin: AnyArray
     slopes: dict[str, AnyArray]
+    probes: dict[str, AnyArray] | None = None
 
     def terms(
         self, covariates: tuple[Covariate, ...], table: str, values: Any, remainders: Any = 0.0
@@ -42,6 +46,32 @@ class Effects(eqx.Module):
             for level in range(len(own.levels or [0]) * (table in own.tables))
         ]
         return xp.stack(columns, -1).astype(shifted.dtype)
+
+
+def rows_by_step(effects: Effects, name: str, table: AnyArray, terms: Any, taken: Any) -> AnyArray:
+    """A table `[A, rows, S]` as `[rows, S, T]`, for T steps' `[T, terms]` and `[T]` actions.
+
+    The steps come last, since a short last axis wastes a processor's vectors.
+    """
+    xp = namespace(effects, table, terms, taken)
+    chosen = (xp.arange(len(table))[:, None] == taken[None]).astype(terms.dtype)
+
+    def applied(weights: Any, features: Any) -> Any:
+        by_action = (chosen[:, None] * features[None]).reshape(-1, len(taken))
+        weights = xp.moveaxis(weights.reshape(*table.shape, -1), 0, 2)
+        return contract("suk,kt->sut", weights.reshape(*table.shape[1:], -1), by_action)
+
+    own = xp.moveaxis(table, 0, 2)
+    own = own if len(table) == 1 else own[..., taken]
+    rows = shifted_rows(own, applied(effects.slopes[name], terms.T), 1)
+    if effects.probes is None:
+        return rows
+    probe, now = effects.probes[name], jax.lax.stop_gradient(rows)
+    ones = xp.concatenate([xp.ones_like(terms.T[:1]), terms.T])
+    pairs = (ones[:, None] * ones[None]).reshape(-1, len(taken))
+    # Twice the diagonal bounds a softmax's curvature, and is exact where there are two states.
+    bound = 2 * now * (1 - now) * applied(probe[..., :-1], pairs)
+    return rows * (1 + (bound + now * applied(probe[..., -1:], ones[:1])).sum(1, keepdims=True))
 
 
 def term_names(covariates: tuple[Covariate, ...], table: str) -> list[Hashable]:

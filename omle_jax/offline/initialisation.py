@@ -9,7 +9,7 @@ from omle_jax.data.episodes import Episodes, excerpt
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.tabular import Tabular
 from omle_jax.inference.encoding import encode
-from omle_jax.inference.tables import code_shape
+from omle_jax.inference.tables import coded_channels
 from omle_jax.model.symbols import emitting
 
 _MOST_STEPS, _SAMPLES, _MOST_FEATURES = 5000, 8, 24
@@ -29,9 +29,7 @@ def clustered_starts(
         return starts
     names = [name for name, _ in family.layout.shapes if name.startswith("emission")]
     # Each emission table's codes and symbols, as (observation, reward, ending).
-    shapes = [((len(own) + 1, 1, 1), (len(own), 1, 1)) for _, own in model.spaces.emitted]
-    if not model.spaces.channels:
-        shapes = [(code_shape(model.spaces), model.spaces.symbol_shape)]
+    shapes = [(codes.digits, codes.sizes) for _, codes in coded_channels(model)]
 
     count = max(_MOST_STEPS // coded.actions.shape[1], 1)
 

@@ -21,11 +21,15 @@ class Emission(eqx.Module):
         distribution: Its name in `read_episodes(distribution=)` and in saved files.
         arguments: The constructor's arguments, which are attributes too. Each has a coordinate.
         support: The readings that it takes, in words.
+        offset: If given, it is added to each reading's score. A fit takes the readings' unit out of
+            its scores with it, and its gradient is the expected number of readings.
     """
 
     distribution: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]]
     support: ClassVar[str] = "a finite number"
+
+    offset: AnyArray | None = eqx.field(default=None, kw_only=True)
 
     @classmethod
     def supports(cls, values: np.ndarray) -> np.ndarray:
