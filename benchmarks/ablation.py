@@ -39,7 +39,7 @@ CHANGES = {
     "short rounds": ({"shortest": 1}, ALL),
     "the factored start": ({"odds": 0}, ["tiger"]),
     "the odds that free an action": ({"odds": np.inf}, ["tiger", "peek"]),
-    "freeing all at 50 steps": ({"plenty": np.inf}, ["peek"]),
+    "freeing all at 50 steps": ({"min_count": np.inf}, ["peek"]),
 }
 
 

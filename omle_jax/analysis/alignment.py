@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import replaced
+from omle_jax.model.core import as_learner_sees, opening_emission, stacked, step_emission
 from omle_jax.model.joint import channel_models
 from omle_jax.model.pomdp import EMISSION_AXES, POMDP, check_model, step_tables
 from omle_jax.model.spaces import match
-from omle_jax.model.symbols import as_learner_sees, opening_emission, stacked, step_emission
 
 # How many moves away the states that look alike may first differ.
 _DEPTH = 12

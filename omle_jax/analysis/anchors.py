@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from omle_jax.model.family import Rows, refilled, rows_of
+from omle_jax.model.family import Tables, refilled, rows_of
 from omle_jax.model.pomdp import POMDP
 
 _MOST_TRIES = 200_000
 
 
-def anchor(model: POMDP, free: Rows, window: int) -> POMDP | None:
+def anchor(model: POMDP, free: Tables, window: int) -> POMDP | None:
     """A strongly revealing model with the same fixed entries, or None if none can be spelled.
 
     With enough symbols, each state emits its own and never moves. Otherwise the states form a

@@ -10,10 +10,9 @@ from omle_jax.base.arrays import at_step, contract, is_traced, namespace
 from omle_jax.base.checks import check_count, check_memory
 from omle_jax.base.display import Summarised
 from omle_jax.data.episodes import Episodes, check_episodes
-from omle_jax.model.joint import joint
+from omle_jax.model.core import joint, stacked
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import Spaces, match
-from omle_jax.model.symbols import stacked
 
 # Below this share of the largest singular value, σ is lost in the rounding of float32 tables.
 _RANK_TOLERANCE = 1e-5

@@ -12,15 +12,15 @@ from omle_jax.analysis.anchors import anchor
 from omle_jax.analysis.revealing import check_alpha, grams, revealing
 from omle_jax.base.arrays import is_traced, summed
 from omle_jax.model.family import (
-    Rows,
     SoftmaxFamily,
+    Tables,
     all_free,
     at_model,
     refilled,
     rows_of,
     with_rows,
 )
-from omle_jax.model.layout import Layout, Matrix, layout_of, totals
+from omle_jax.model.parameters import Layout, Matrix, layout_of, totals
 from omle_jax.model.pomdp import POMDP, check_model
 
 Projected = TypeVar("Projected", bound=Any)  # a POMDP or a SoftmaxFamily
@@ -73,7 +73,7 @@ def none_found(alpha: float, window: int) -> ValueError:
     )
 
 
-def nearest_revealing(model: POMDP, free: Rows, alpha: float, window: int) -> POMDP | None:
+def nearest_revealing(model: POMDP, free: Tables, alpha: float, window: int) -> POMDP | None:
     """Climb σ by small steps, then mix toward a revealing model as far as is still needed."""
     if revealing(model, window) >= alpha:
         return model
@@ -109,7 +109,7 @@ def _mixed(model: POMDP, other: POMDP, weight: float) -> POMDP:
     return with_rows(model, jax.tree.map(mix, rows_of(model), rows_of(other)))
 
 
-def _climbed(model: POMDP, free: Rows, alpha: float, window: int) -> Rows:
+def _climbed(model: POMDP, free: Tables, alpha: float, window: int) -> Tables:
     layout = layout_of(model, free)
 
     # The model's other arrays stay out of the trace, because hidden rewards decide the symbols.

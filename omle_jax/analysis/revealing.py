@@ -6,10 +6,9 @@ import numpy as np
 
 from omle_jax.base.arrays import contract, is_traced, namespace
 from omle_jax.base.checks import check_count, check_memory, check_number
-from omle_jax.model.joint import joint
+from omle_jax.model.core import emitting, joint, stacked, step_emission
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.model.spaces import as_reward_values
-from omle_jax.model.symbols import emitting, stacked, step_emission
 
 MAX_WINDOW = 64
 _FEW_STATES = 8  # up to here, a batch of tiny matrix products costs more than it saves

@@ -1,7 +1,7 @@
 """What a search needs to know about a kind of model."""
 
 import abc
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -9,15 +9,42 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.analysis.revealing import grams
-from omle_jax.base.arrays import AnyArray
+from omle_jax.base.arrays import AnyArray, replaced
 from omle_jax.inference.batch import Batch, total_log_likelihood
-from omle_jax.model.family import rows_of, with_rows
-from omle_jax.model.layout import TINY, Layout, Matrix, Tables, totals
+from omle_jax.model.core import emitting
+from omle_jax.model.parameters import (
+    TINY,
+    Layout,
+    Matrix,
+    Tables,
+    kinds_of,
+    reals_of,
+    rows_of,
+    totals,
+    with_each,
+    with_rows,
+)
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.symbols import emitting
 
 # One model's parameters: always one array. A population has one more axis, in front.
 Parameters = AnyArray
+
+
+class Statistics(NamedTuple):
+    """What a pass over the episodes says of each table of some models.
+
+    Attributes:
+        counts: Of probabilities: probability times gradient, which is EM's expected count unless
+            covariates drive the table.
+        gradients: Of `reals_of`.
+        visits: Of measurements: the expected number of readings.
+        probes: Of the tables that covariates drive: the gradient of `Effects.probes`.
+    """
+
+    counts: Tables
+    gradients: Tables
+    visits: Tables
+    probes: Tables
 
 
 class Family(eqx.Module):
@@ -33,6 +60,7 @@ class Family(eqx.Module):
         sharing: The counts that a row may borrow from each row like it; see `borrowed`.
         splits: The share of neighbours that are a split and a merge of states.
         structure: What a learner has concluded about the form of the tables; see `restructured`.
+        offsets: By measurement, what is added to each reading's score to take its unit out.
     """
 
     origin: Parameters
@@ -45,6 +73,7 @@ class Family(eqx.Module):
     sharing: Any = eqx.field(default=None, kw_only=True)
     splits: float = eqx.field(static=True, default=0.4, kw_only=True)
     structure: Any = eqx.field(default=None, kw_only=True)
+    offsets: Tables = eqx.field(default_factory=dict, kw_only=True)
 
     @abc.abstractmethod
     def model(self, parameters: Parameters) -> POMDP:
@@ -56,7 +85,12 @@ class Family(eqx.Module):
 
     @abc.abstractmethod
     def ascend(
-        self, parameters: Parameters, counts: Matrix, pull: Parameters, needed: Array, kept: Array
+        self,
+        parameters: Parameters,
+        counts: Matrix,
+        direction: Parameters,
+        needed: Array,
+        kept: Array,
     ) -> tuple[Parameters, Array]:
         """A natural-gradient step on log-likelihood + η·value, and its gain by EM's bound.
 
@@ -76,7 +110,7 @@ class Family(eqx.Module):
     def vary(self, parameters: Parameters, counts: Matrix, key: Array, afresh: Array) -> Parameters:
         """A start that may lie in another basin: a neighbour, or if `afresh` a random model."""
 
-    def pull(self, parameters: Parameters, slope: Parameters) -> Parameters:
+    def direction(self, parameters: Parameters, slope: Parameters) -> Parameters:
         """A value's gradient in the form that `ascend` takes."""
         return slope
 
@@ -96,7 +130,7 @@ class Family(eqx.Module):
         """Pseudo-counts that rows take from others, which probably resemble them."""
         return 0
 
-    def restructured(self, counts: Matrix, odds: Any, plenty: Any) -> Self:
+    def restructured(self, counts: Matrix, odds: Any, min_count: Any) -> Self:
         """The family after any change of `structure` that a fit's counts call for."""
         return self
 
@@ -118,25 +152,53 @@ class Family(eqx.Module):
 
     def log_likelihood(self, population: Parameters, batch: Batch) -> Float[Array, " M"]:
         """The batch's log-likelihood under each member."""
-        return total_log_likelihood(jax.vmap(self.seen)(population), batch)
+        models = jax.vmap(lambda own: _with_offsets(self.seen(own), self.offsets))(population)
+        return total_log_likelihood(models, batch)
+
+    def statistics(self, population: Parameters, batch: Batch) -> tuple[Array, Statistics]:
+        """Log-likelihoods, and what EM needs of each member. All of it is a gradient."""
+        models = jax.vmap(self.model)(population)
+
+        def scored(model: POMDP, by: Statistics) -> POMDP:
+            model = with_rows(model, by.counts | by.gradients)
+            model = _with_offsets(model, self.offsets, by.visits)
+            effects = model.effects and replaced(model.effects, probes=by.probes)
+            return emitting(replaced(model, effects=effects), self.rewards)
+
+        slopes = models.effects.slopes if models.effects else {}
+        now = Statistics(
+            rows_of(models),
+            reals_of(models),
+            {
+                name: jnp.zeros(own.shape, population.dtype)
+                for name, own in kinds_of(models).items()
+            },
+            {
+                n: jnp.zeros((*t.shape[:-1], (t.shape[-1] + 1) ** 2 + 1), t.dtype)
+                for n, t in slopes.items()
+            },
+        )
+        scores, backward = jax.vjp(
+            lambda by: total_log_likelihood(jax.vmap(scored)(models, by), batch), now
+        )
+        (found,) = backward(jnp.ones_like(scores))
+        return scores, found._replace(counts=jax.tree.map(jnp.multiply, now.counts, found.counts))
 
     def expected_counts(
         self, population: Parameters, batch: Batch
     ) -> tuple[Float[Array, " M"], Float[Array, "M rows width"]]:
-        """Log-likelihoods, and EM's expected counts, which are probability times gradient."""
-        models = jax.vmap(self.model)(population)
+        """Log-likelihoods, and the `statistics` as `update` takes them."""
+        scores, found = self.statistics(population, batch)
+        return scores, jax.vmap(self.pooled)(population, found)
 
-        def score(tables: Tables) -> Array:
-            seen = jax.vmap(lambda model: emitting(model, self.rewards))(with_rows(models, tables))
-            return total_log_likelihood(seen, batch)
+    @property
+    def counts_shape(self) -> tuple[int, ...]:
+        """That of one member's expected counts."""
+        return self.layout.free.shape
 
-        scores, backward = jax.vjp(score, rows_of(models))
-        counts = jax.tree.map(jnp.multiply, rows_of(models), backward(jnp.ones_like(scores))[0])
-        return scores, jax.vmap(self.pooled)(counts)
-
-    def pooled(self, counts: Tables) -> Matrix:
-        """Counts of the model's tables, in the rows of `layout`."""
-        return self.layout.pack(counts)
+    def pooled(self, parameters: Parameters, found: Statistics) -> Matrix:
+        """One member's statistics, in the rows of `layout`."""
+        return self.layout.pack(found.counts)
 
     def probabilities(self, parameters: Parameters) -> Matrix:
         """The rows of `layout`."""
@@ -171,6 +233,16 @@ class Family(eqx.Module):
         prior = jnp.where(prior > 0, prior, 1)
         terms = _log_gamma(counts + prior) - _log_gamma(prior)
         return totals(terms[:, :-1])[:, 0] - terms[:, -1]
+
+
+def _with_offsets(model: POMDP, offsets: Tables, more: Tables | None = None) -> POMDP:
+    def shifted(name: str, own: Any) -> Any:
+        if name not in kinds_of(model):
+            return own
+        offset = offsets.get(name.partition("/")[2], 0) + (more or {}).get(name, 0.0)
+        return replaced(own, offset=jnp.broadcast_to(offset, own.shape))
+
+    return with_each(model, shifted)
 
 
 def gamma(shape: Array, uniform: Float[Array, "2 ..."]) -> Array:

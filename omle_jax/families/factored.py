@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from omle_jax.base.arrays import namespace, replaced, summed
-from omle_jax.families.base import Family
+from omle_jax.families.base import Family, Statistics
 from omle_jax.families.tabular import Tabular
-from omle_jax.model.family import rows_of, with_rows
-from omle_jax.model.layout import Layout, Matrix, Tables
+from omle_jax.model.parameters import Layout, Matrix, Tables, rows_of, with_rows
 from omle_jax.model.pomdp import POMDP
 
 _FACTORS = "observation", "outcome"
@@ -50,8 +49,8 @@ class Factored(Tabular):
         tables["emission"] = xp.where(factored, product.reshape(full.shape), full)
         return with_rows(self.template, tables)
 
-    def pooled(self, counts: Tables) -> Matrix:
-        return self.layout.pack(_with_factors(counts, self.template))
+    def pooled(self, parameters: Matrix, found: Statistics) -> Matrix:
+        return self.layout.pack(_with_factors(found.counts, self.template))
 
     def used(self, counts: Matrix) -> Matrix:
         masks = {name: jnp.ones(shape, bool) for name, shape in self.layout.shapes}
@@ -60,8 +59,8 @@ class Factored(Tabular):
             masks[name] &= self.structure[..., None, None]
         return jnp.where(self.layout.pack(masks), counts, 0)
 
-    def restructured(self, counts: Matrix, odds: Any, plenty: Any) -> Self:
-        """Free each action that has `odds` against the product, or all at `plenty` an entry."""
+    def restructured(self, counts: Matrix, odds: Any, min_count: Any) -> Self:
+        """Free each action that has `odds` against the product, or all at `min_count` an entry."""
         by_row = jnp.broadcast_to(self.log_evidence(counts)[:, None], counts.shape)
         evidence = {
             name: table[..., 0].reshape(*self.structure.shape, -1).sum(-1)
@@ -69,7 +68,7 @@ class Factored(Tabular):
             if name in ("emission", *_FACTORS)
         }
         against = evidence.pop("emission") - sum(evidence.values())
-        few = self.layout.unpack(counts)["emission"].mean() <= plenty
+        few = self.layout.unpack(counts)["emission"].mean() <= min_count
         return replaced(self, structure=self.structure & few & (against < jnp.log(odds)))
 
     def overfit(self) -> tuple[Any, int]:

@@ -8,25 +8,30 @@ import numpy as np
 
 from omle_jax.analysis.projection import none_found
 from omle_jax.analysis.revealing import check_alpha, grams
-from omle_jax.base.arrays import float_type, namespace, replaced
+from omle_jax.base.arrays import namespace, replaced
 from omle_jax.base.checks import check_count, check_distributions, check_memory
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.custom import Custom
+from omle_jax.families.numeric import Numeric, Scales
 from omle_jax.families.tabular import Tabular
-from omle_jax.model.family import SoftmaxFamily, blank_model, rows_of
-from omle_jax.model.layout import Layout, Tables, layout_of
+from omle_jax.model.core import emitting
+from omle_jax.model.family import SoftmaxFamily, all_free, blank_model
+from omle_jax.model.parameters import Tables, layout_of, reals_of, rows_of
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces
-from omle_jax.model.symbols import emitting
 
 
-def default_emission(spaces: Spaces, first_seen: bool) -> str:
-    """The smallest emission form that can hold the truth.
+def emission_forms(spaces: Spaces, first_seen: bool) -> list[str]:
+    """The default form of emission, and then any wider one that the episodes may call for.
 
     A reward that is a symbol often depends on the state left, so it needs "move". Otherwise it is
-    the papers' "state" if the first observation is seen, and "action" if it is not.
+    the papers' "state", unless labels only ever follow actions.
     """
-    return "move" if spaces.rewards is not None else "state" if first_seen else "action"
+    if spaces.rewards is not None:
+        return ["move"]
+    if not first_seen and not spaces.measured:
+        return ["action"]
+    return ["state", "action"] if len(spaces.actions) > 1 else ["state"]
 
 
 def check_class(states: Any, stationary: bool, emission_given: Any, family: Any) -> None:
@@ -52,14 +57,19 @@ def family_of(
     stationary: bool = True,
     emission_given: Any = None,
     family: Any = None,
+    scales: Scales | None = None,
 ) -> Family:
-    """The models that a user's arguments describe, for episodes of at most `length` actions."""
+    """The models that a user's arguments describe, for episodes of at most `length` actions.
+
+    Measurements and covariates need the log's `scales`.
+    """
     check_class(states, stationary, emission_given, family)
     if family is None:
-        form = emission_given or default_emission(spaces, first_seen)
+        form = emission_given or emission_forms(spaces, first_seen)[0]
         steps = None if stationary else max(length, 1)
         _check_shape(spaces, states or 0, form, steps)
-        return around(blank_model(spaces, states or 0, form, first_seen, steps), spaces)
+        model = blank_model(spaces, states or 0, form, first_seen, steps, scales and scales.kinds)
+        return around(model, spaces, None, scales)
     with jax.ensure_compile_time_eval():
         model = family()
     if not isinstance(model, POMDP):
@@ -67,27 +77,29 @@ def family_of(
     for name, table in rows_of(model).items():
         check_distributions(f"the family's {name}", namespace(table).asarray(table))
     if type(family) is SoftmaxFamily:
-        return around(model, spaces, family.free)
-    leaves = jax.tree.leaves(eqx.filter(family, eqx.is_inexact_array))
-    if not leaves:
-        raise ValueError(
-            "the family has nothing to learn: make its parameters floating-point arrays"
-        )
-    xp = namespace(leaves)
-    origin = xp.concatenate([xp.asarray(leaf, float_type()).ravel() for leaf in leaves])
-    return Custom(origin, model, Layout(rows_of(model)), spaces.rewards, family)
+        return around(model, spaces, family.free, scales)
+    return Custom.of(family, model, spaces.rewards, scales)
 
 
-def around(model: POMDP, spaces: Spaces, free: Tables | None = None) -> Tabular:
+def around(
+    model: POMDP, spaces: Spaces, free: Tables | None = None, scales: Scales | None = None
+) -> Tabular:
     """The tabular family of a model's shape, with that model as its origin."""
-    layout = layout_of(model, free)
-    return Tabular(layout.pack(rows_of(model)), model, layout, spaces.rewards)
+    model = model if scales is None else scales.driven(model)
+    if not reals_of(model):
+        layout = layout_of(model, free)
+        return Tabular(layout.pack(rows_of(model)), model, layout, spaces.rewards)
+    if scales is None:
+        raise ValueError("a learner's family can have neither measurements nor covariates")
+    return Numeric.of(model, spaces.rewards, jax.device_get(free or all_free(model)), scales)
 
 
 def constrained(family: Family, alpha: float, window: int) -> Family:
     """Only the α-revealing models of a family. An α of 0 keeps them all."""
+    if alpha and reals_of(family.template):
+        raise ValueError("alpha needs a model with neither measurements nor covariates")
     check_alpha(alpha, window, emitting(family.template, family.rewards))
-    if not family.template.stationary:
+    if not family.template.stationary and not reals_of(family.template):
         grams(family.template, window)  # refuses a window that is longer than the model
     return replaced(family, alpha=float(alpha), window=window)
 

@@ -14,10 +14,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.analysis.projection import lifted
-from omle_jax.base.arrays import contract, summed
+from omle_jax.base.arrays import contract, float_type, namespace, summed
 from omle_jax.families.base import Family, gamma, normal
-from omle_jax.model.family import with_rows
-from omle_jax.model.layout import TINY, Matrix, Tables, totals
+from omle_jax.model.core import channels_of
+from omle_jax.model.parameters import TINY, Matrix, Tables, axes_of, totals, with_rows
 from omle_jax.model.pomdp import POMDP
 
 # Counts too small to change a fit. The first keeps a symbol that training never showed possible;
@@ -33,10 +33,22 @@ class Tabular(Family):
     """The parameters are the rows of `layout`."""
 
     def model(self, parameters: Matrix) -> POMDP:
-        return with_rows(self.template, self.layout.unpack(parameters))
+        return with_rows(self.template, self.tables(parameters))
+
+    def tables(self, parameters: Matrix) -> Tables:
+        """The parameters, or anything of their shape, by table."""
+        return self.layout.unpack(parameters)
 
     def probabilities(self, parameters: Matrix) -> Matrix:
         return parameters
+
+    def member(self, tables: Tables) -> Matrix:
+        """The parameters whose rows are in proportion to these tables'."""
+        return self.layout.normalised(self.layout.pack(tables)).astype(float_type())
+
+    def perturbed(self, parameters: Matrix, noise: Matrix) -> Matrix:
+        """Parameters that differ by `noise`, in log-probabilities."""
+        return self.layout.normalised(parameters * namespace(parameters, noise).exp(noise))
 
     def used(self, counts: Matrix) -> Matrix:
         """The counts of the entries that are parameters of the model."""
@@ -68,20 +80,20 @@ class Tabular(Family):
         informed = totals(weights) > _FIT_TRACE
         return self.layout.normalised(jnp.where(informed, weights + _FIT_TRACE, parameters))
 
-    def pull(self, parameters: Matrix, slope: Matrix) -> Matrix:
+    def direction(self, parameters: Matrix, slope: Matrix) -> Matrix:
         # A constant in a row's gradient means nothing on the simplex, and would only damp the step.
         least = jnp.where(self.layout.free, slope, jnp.inf).min(-1, keepdims=True)
         imagined = jnp.where(self.layout.free, parameters * (slope - least), 0)
         return imagined / (imagined.sum() + TINY)
 
     def ascend(
-        self, parameters: Matrix, counts: Matrix, pull: Matrix, needed: Array, kept: Array
+        self, parameters: Matrix, counts: Matrix, direction: Matrix, needed: Array, kept: Array
     ) -> tuple[Matrix, Array]:
         real = self.used(counts)
         base = jnp.where(self.layout.free, counts + self.borrowed(counts) + _ASCENT_TRACE, 0)
         plain = self.layout.normalised(base)
         most = (real * jnp.log((plain + TINY) / (parameters + TINY))).sum()
-        imagined, wanted = pull * (real.sum() + 1), jnp.minimum(needed, kept * most)
+        imagined, wanted = direction * (real.sum() + 1), jnp.minimum(needed, kept * most)
         # Against EM's own step, an entry grows by 1 + η·imagined/base, and its row's total too.
         weights = jnp.append(real, -totals(real))
         ratios = jnp.append(imagined, totals(imagined)) / (jnp.append(base, totals(base)) + TINY)
@@ -119,9 +131,8 @@ class Tabular(Family):
 
     def overfit(self) -> tuple[Any, int]:
         model = self.template
-        actions = len(model.spaces.actions)
-        rows = {"state": 1, "action": actions, "move": actions * model.states}
-        return rows[model.emission_given], 0 if model.stationary else model.horizon or 0
+        rows = math.prod(channels_of(model)[0].later.shape[1:3])
+        return rows, 0 if model.stationary else model.horizon or 0
 
     def occam_penalty(self, parameters: Matrix, counts: Matrix) -> Array:
         counts = self.used(counts)
@@ -156,7 +167,13 @@ class Tabular(Family):
         weights *= jnp.exp((touched > 0) * (0.5 + heat) * normal(entries[0]))
         # Half the splits make two states that seldom lead to each other.
         apart = (touched == 2) & ~layout.pack(stays) & (sticky < 0.5)
-        return layout.normalised(jnp.where(apart, 0.05 * weights, weights))
+        drawn = layout.normalised(jnp.where(apart, 0.05 * weights, weights))
+        size = jnp.where(afresh, 1, jnp.where(touched > 0, 0.3 + 0.7 * heat, 0.5 * heat * ~splits))
+        return self._with_reals(drawn, parameters, counts * ~afresh, size * normal(entries[0]))
+
+    def _with_reals(self, drawn: Matrix, parameters: Matrix, counts: Matrix, noise: Matrix) -> Any:
+        """What `vary` has `drawn`, with any parameters that are not probabilities."""
+        return drawn
 
     def _split_and_merged(
         self, counts: Tables, uniform: Float[Array, " 3"], active: Array
@@ -167,7 +184,7 @@ class Tabular(Family):
         """
         states = self.template.states
         state, same = jnp.arange(states), np.eye(states, dtype=bool)
-        parts = [jnp.moveaxis(t, -2, 0).reshape(states, -1) for t in counts.values() if t.ndim > 1]
+        parts = [jnp.moveaxis(t, -2, 0).reshape(states, -1) for t in self._profile(counts)]
         profile = jnp.maximum(jnp.concatenate(parts, 1), 0)
         use = profile.sum(1) + 1e-9
         roots = jnp.sqrt(profile / use[:, None])
@@ -188,14 +205,17 @@ class Tabular(Family):
             moved[name] = table
         return moved, touched
 
+    def _profile(self, counts: Tables) -> list[Array]:
+        """The counts that say what a state is like, with the states on their last axis but one."""
+        return [table for table in counts.values() if table.ndim > 1]
+
     def _shows_state(self, name: str) -> bool:
         """Whether a table's rows are emissions by the state reached, and not by the move."""
-        return name.startswith("emission") and self.template.emission_given != "move"
+        return name.startswith("emission") and len(self._state_axes(name)) == 1
 
-    def _state_axes(self, name: str) -> tuple[int, ...]:
-        if name.startswith("emission") and self.template.emission_given == "move":
-            return -3, -2
-        return {"initial": (-1,), "transition": (-2, -1)}.get(name, (-2,))
+    def _state_axes(self, name: str) -> list[int]:
+        axes = axes_of(self.template).get(name, ("state", "symbol"))
+        return [place - len(axes) for place, axis in enumerate(axes) if axis.endswith("state")]
 
 
 def _pick(weights: Array, uniform: Array) -> Array:

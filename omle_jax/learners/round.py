@@ -41,7 +41,7 @@ class Rules(NamedTuple):
         prior: A count in every entry, so that a row without data is uniform, wherever it started.
         sharing: The counts that an emission row borrows from each of the same state's other rows.
         shortest: The least size of a round, as a share of the largest.
-        odds, plenty: When emissions stop being factored; see `Factored`.
+        odds, min_count: When emissions stop being factored; see `Factored`.
     """
 
     radius: Any = (0.3, 0.25, 1.9, 2.4)
@@ -52,7 +52,7 @@ class Rules(NamedTuple):
     sharing: Any = 2.5
     shortest: Any = 1 / 6
     odds: Any = 20.0
-    plenty: Any = 50.0
+    min_count: Any = 50.0
 
 
 class Memory(NamedTuple):
@@ -159,7 +159,7 @@ def refit(family: Family, memory: Memory, batch: Batch, rules: Rules) -> tuple[M
     """The population of fits after new episodes, and further new starts for a search."""
     keys = jax.random.split(_key(memory.key))
     family = replaced(family, structure=memory.structure)
-    family = family.restructured(memory.fits.counts[0], rules.odds, rules.plenty)
+    family = family.restructured(memory.fits.counts[0], rules.odds, rules.min_count)
     best = take(memory.fits, 0)
     origins = np.array(_FIT_STARTS + _SEARCH_STARTS)
     leader = best._replace(parameters=memory.leaders[0], counts=memory.leader_counts)

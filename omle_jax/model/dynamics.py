@@ -10,10 +10,9 @@ from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import contract, is_traced, namespace, replaced
 from omle_jax.base.checks import check_discount
-from omle_jax.model.joint import joint
+from omle_jax.model.core import joint, opening_emission, stacked, step_emission, step_reward
 from omle_jax.model.policy import Horizon
 from omle_jax.model.pomdp import POMDP, Reward, check_model, step_tables, with_task
-from omle_jax.model.symbols import opening_emission, stacked, step_emission, step_reward
 from omle_jax.model.tables import Shapes, by_observation
 
 

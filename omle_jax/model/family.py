@@ -1,7 +1,6 @@
 """Models as functions of parameters."""
 
 import dataclasses
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,13 +14,19 @@ from omle_jax.base.arrays import namespace, replaced
 from omle_jax.base.checks import check_count, check_horizon, check_memory
 from omle_jax.base.display import Summarised
 from omle_jax.base.keys import generator
+from omle_jax.model.emissions import Emission
+from omle_jax.model.parameters import (
+    TABLES as TABLES,
+    Tables,
+    by_name,
+    kinds_of,
+    reals_of,
+    rows_of as rows_of,
+    with_rows as with_rows,
+)
 from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given, check_model
 from omle_jax.model.spaces import Spaces, as_labels
 
-# A model's probability tables, or anything of their shapes, by name.
-Rows = dict[str, Any]
-
-TABLES = ("initial", "transition", "emission", "first_emission")
 _LEAST = 1e-30  # stands in for a free probability of 0, which has no logit
 
 
@@ -34,11 +39,13 @@ class SoftmaxFamily(Summarised, eqx.Module):
         model: The model to start from. It gives the shapes, labels and rewards.
         known: Entries that keep the model's values, by table name ("initial", "transition",
             "emission", "first_emission"): True for a whole table, or a mask that broadcasts to it.
-            With channels, the last two take True or a mapping by channel.
+            With channels, the last two take True or a mapping by channel; a measurement's mask is
+            over its states and then its parameters. Covariates move only the free entries.
         forbidden: Entries that are exactly 0, given in the same way.
 
     Attributes:
-        logits: The parameters, by table name. Those of fixed entries have no effect.
+        logits: The parameters, by table name. Those of fixed entries have no effect. A
+            measurement's are its distance from `model`, in the standard errors of one reading.
     """
 
     logits: dict[str, Array]
@@ -54,7 +61,11 @@ class SoftmaxFamily(Summarised, eqx.Module):
     ) -> None:
         check_model(model)
         tables = {name: np.asarray(table) for name, table in rows_of(model).items()}
-        kept, banned = _masks("known", known, tables), _masks("forbidden", forbidden, tables)
+        reals = reals_of(model)
+        kept, banned = (
+            _masks("known", known, tables | reals),
+            _masks("forbidden", forbidden, tables),
+        )
         free = {name: ~kept[name] & ~banned[name] for name in tables}
         tables = {name: np.where(banned[name], 0, table) for name, table in tables.items()}
         for name, table in tables.items():
@@ -68,7 +79,10 @@ class SoftmaxFamily(Summarised, eqx.Module):
         self.template = jax.device_put(refilled(with_rows(model, tables), free, weights))
         self.template = replaced(self.template, discount=model.discount)
         self.logits = {name: jnp.asarray(np.log(table)) for name, table in weights.items()}
-        self.free = jax.device_put(free)
+        self.logits |= {name: jnp.zeros_like(table) for name, table in reals.items()}
+        self.free = jax.device_put(
+            {name: mask & ~kept[name] for name, mask in with_reals(model, free).items()}
+        )
 
     @classmethod
     def random(
@@ -112,34 +126,32 @@ class SoftmaxFamily(Summarised, eqx.Module):
 
         arrays, rest = eqx.partition(self.template, eqx.is_array)
         template = eqx.combine(jax.lax.stop_gradient(arrays), rest)
-        return refilled(template, self.free, jax.tree.map(weights, self.logits, self.free))
+        shares = {name: weights(self.logits[name], self.free[name]) for name in rows_of(template)}
+        errors = {name: kind.errors for name, kind in kinds_of(template).items()}
+        moved = {
+            name: table + jnp.where(self.free[name], self.logits[name] * errors.get(name, 1), 0)
+            for name, table in reals_of(template).items()
+        }
+        return with_rows(refilled(template, self.free, shares), moved)
 
     def _facts(self) -> dict[str, Any]:
         return self.template._facts()
 
 
-def rows_of(model: POMDP) -> Rows:
-    """The model's probability tables. A channel's is named as in "emission/mood"."""
-    return _flat({name: getattr(model, name) for name in TABLES})
-
-
-def with_rows(model: POMDP, rows: Rows) -> POMDP:
-    """The model with these tables, named as by `rows_of`, in place of its own, unchecked."""
-
-    def table(name: str, own: Any) -> Any:
-        if isinstance(own, Mapping):
-            return OrderedDict((key, table(f"{name}/{key}", part)) for key, part in own.items())
-        return rows.get(name, own)
-
-    return replaced(model, **{name: table(name, getattr(model, name)) for name in TABLES})
-
-
-def all_free(model: POMDP) -> Rows:
+def all_free(model: POMDP) -> Tables:
     """Masks under which every entry may change."""
     return {name: np.ones(table.shape, bool) for name, table in rows_of(model).items()}
 
 
-def refilled(model: POMDP, free: Rows, weights: Rows) -> POMDP:
+def with_reals(model: POMDP, free: Tables) -> Tables:
+    """Masks of the probabilities, with those of `reals_of` added: all but fixed entries' slopes."""
+    masks = {name: np.ones(table.shape, bool) for name, table in reals_of(model).items()}
+    for name in model.effects.slopes if model.effects else ():
+        masks[f"{name}_slopes"] &= np.asarray(free[name])[..., None]
+    return masks | free
+
+
+def refilled(model: POMDP, free: Tables, weights: Tables) -> POMDP:
     """Share what each row's fixed entries leave among its free ones, in proportion to `weights`.
 
     A row whose weights are all 0 stays as it is.
@@ -153,20 +165,31 @@ def refilled(model: POMDP, free: Rows, weights: Rows) -> POMDP:
         share = weights * (left / xp.where(total > 0, total, 1))
         return xp.where(xp.asarray(free) & (total > 0), share, table).astype(table.dtype)
 
-    return with_rows(model, jax.tree.map(refill, rows_of(model), free, weights))
+    tables = rows_of(model)
+    return with_rows(model, {n: refill(tables[n], free[n], weights[n]) for n in tables})
 
 
 def at_model(family: SoftmaxFamily, model: POMDP) -> SoftmaxFamily:
     """The family with its logits moved to a model of the same shapes."""
     xp = namespace(model)
     logits = {name: xp.log(xp.maximum(xp.asarray(t), _LEAST)) for name, t in rows_of(model).items()}
-    return replaced(family, logits=logits)
+    reals = reals_of(model)
+    template = jax.device_put(with_rows(family.template, reals)) if reals else family.template
+    logits |= {name: xp.zeros_like(table) for name, table in reals.items()}
+    template = replaced(template, discount=family.template.discount)
+    return replaced(family, logits=logits, template=template)
 
 
 def blank_model(
-    spaces: Spaces, states: int, emission_given: Any, first_seen: bool, horizon: int | None
+    spaces: Spaces,
+    states: int,
+    emission_given: Any,
+    first_seen: bool,
+    horizon: int | None,
+    kinds: Mapping[Any, Emission] | None = None,
 ) -> POMDP:
-    """A model of uniform rows. With a horizon its tables change with the step."""
+    """A model of uniform rows, in which every state has the measurements' one distribution of
+    `kinds`. With a horizon its tables change with the step. It has no covariates yet."""
     check_emission_given(emission_given)
     count, actions = check_count("states", states), len(spaces.actions)
     given = {"state": (count,), "action": (actions, count), "move": (actions, count, count)}
@@ -193,6 +216,12 @@ def blank_model(
     else:
         emission = {name: uniform(*emits, len(own)) for name, own in spaces.emitted}
         first = {name: uniform(count, len(own)) for name, own in spaces.channels}
+        measured = emits[: len(emits) - (emission_given == "move")]
+        for name, kind in (kinds or {}).items():
+            emission[name], first[name] = (
+                jax.tree.map(lambda leaf, shape=shape: np.full(shape, leaf), kind)
+                for shape in (measured, count)
+            )
     model = POMDP(
         uniform(count),
         uniform(*moves),
@@ -205,31 +234,21 @@ def blank_model(
         reward_values=spaces.rewards,
         ends=spaces.ends,
     )
-    return replaced(model, spaces=spaces)
+    return replaced(model, spaces=dataclasses.replace(spaces, covariates=None))
 
 
-def _flat(tables: Mapping[str, Any]) -> Rows:
-    rows = {}
-    for name, table in tables.items():
-        if isinstance(table, Mapping):
-            rows.update({f"{name}/{channel}": part for channel, part in table.items()})
-        elif table is not None:
-            rows[name] = table
-    return rows
-
-
-def by_table(argument: str, given: Any, tables: Rows) -> Iterator[tuple[str, Any]]:
+def by_table(argument: str, given: Any, tables: Tables) -> Iterator[tuple[str, Any]]:
     """A user's values by table, or by table and channel, under the names of `rows_of`."""
     if not isinstance(given, Mapping):
         raise ValueError(f'{argument} must be a mapping by table name, such as "emission"')
-    for key, value in _flat(given).items():
+    for key, value in by_name(given).items():
         names = [name for name in tables if key in (name, name.partition("/")[0])]
         if not names:
             raise ValueError(f"{argument} names {key!r}, but the tables are {list(tables)}")
         yield from ((name, value) for name in names)
 
 
-def _masks(argument: str, masks: Mapping[str, Any] | None, tables: Rows) -> Rows:
+def _masks(argument: str, masks: Mapping[str, Any] | None, tables: Tables) -> Tables:
     result = {name: np.zeros(table.shape, bool) for name, table in tables.items()}
     for name, mask in by_table(argument, {} if masks is None else masks, tables):
         try:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from omle_jax.base.arrays import replaced
-from omle_jax.model.joint import joint
+from omle_jax.model.core import joint
 from omle_jax.model.pomdp import POMDP
 
 

@@ -2,22 +2,29 @@
 
 import dataclasses
 import warnings
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
-from omle_jax.base.arrays import float_type, replaced
+from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.checks import as_table
-from omle_jax.data.episodes import Episodes, check_episodes
+from omle_jax.data.columns import offsets
+from omle_jax.data.episodes import Episodes, check_episodes, first_rows
 from omle_jax.families.base import Family
 from omle_jax.families.custom import Custom
-from omle_jax.families.model_class import around, family_of
+from omle_jax.families.model_class import around, emission_forms, family_of
+from omle_jax.families.numeric import Scales, scales_of
 from omle_jax.inference import sharding
 from omle_jax.inference.batch import Batch, episode_batch
-from omle_jax.model.family import by_table, rows_of
+from omle_jax.inference.encoding import encode
+from omle_jax.model.core import emitting
+from omle_jax.model.family import by_table
+from omle_jax.model.parameters import rows_of
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.model.symbols import emitting
+
+_SHARED_ROWS = 10_000
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,27 +38,77 @@ class Log:
     def family(self, length: int = 0, **model_class: Any) -> Family:
         """The models that a user's arguments describe, over at least `length` actions."""
         longest = sharding.largest(self.mesh, int(self.data.steps.max()))[0]
-        first_seen = self._first_seen()
-        family = family_of(self.data.spaces, first_seen, max(length, longest), **model_class)
-        return self._matched(family, first_seen)
+        given = model_class.get("family")
+        model = given() if callable(given) else None
+        scales = self.scales_for(model) if isinstance(model, POMDP) else self.scales
+        length = max(length, longest)
+        return self._matched(
+            family_of(self.data.spaces, self.first_seen, length, scales=scales, **model_class)
+        )
 
     def family_around(self, model: POMDP) -> Family:
         """The models of this one's shape that have its exact zeros."""
         check_model(model)
         free = {name: np.asarray(table) > 0 for name, table in rows_of(model).items()}
-        return self._matched(around(model, self.data.spaces, free), self._first_seen())
+        return self._matched(around(model, self.data.spaces, free, self.scales_for(model)))
+
+    def forms(self, emission_given: Any = None, family: Any = None, **_: Any) -> list[Any]:
+        """The values of `emission_given` to choose among, narrowest first."""
+        chosen = emission_given is not None or family is not None
+        return [emission_given] if chosen else emission_forms(self.data.spaces, self.first_seen)
 
     def batch(self, family: Family) -> Batch:
         """The episodes in the family's indices, on the device."""
         model = emitting(family.template, family.rewards)
         return episode_batch(model, self.data, self.weights, self.mesh)
 
+    @cached_property
+    def scales(self) -> Scales:
+        """What its numbers are like."""
+        return self.scales_for(None)
+
+    def scales_for(self, model: POMDP | None) -> Scales:
+        """The same for a model's own measurements. Processes all take those of the first's sample."""
+        data = self.counted()
+        if model is not None:
+            encode(data[:1], emitting(model, data.spaces.rewards))  # which says if they differ
+        scales = scales_of(data, model)
+        if not sharding.spans_processes(self.mesh):
+            return scales
+        drawn = {
+            name: terms[np.linspace(0, len(terms) - 1, _SHARED_ROWS).astype(int)]
+            for name, terms in scales.terms.items()
+        }
+        shared = take(sharding.gathered(self.mesh, scales._replace(covariates=(), terms=drawn)), 0)
+        return shared._replace(covariates=scales.covariates)
+
+    @cached_property
     def observed(self) -> float:
         """The weighted number of steps at which anything was seen, over all processes."""
-        flat = self.data.flat()
-        seen = (flat.rows() >= 0).reshape(len(flat.actions) + len(flat.steps), -1).any(1)
-        own = np.repeat(self.weights, flat.steps + 1)[seen].sum(dtype=float)
-        return float(sharding.gathered(self.mesh, own).sum())
+        rows, steps = self.data.rows(), np.asarray(self.data.steps)
+        seen = (rows.observations >= 0).reshape(len(rows.observations), -1).any(1)
+        if self.data.spaces.rewards is not None and rows.rewards is not None:
+            seen |= np.insert(~np.isnan(rows.rewards), offsets(steps), False)
+        return self._total(seen)
+
+    def offset(self, family: Family) -> float:
+        """What the family's `offsets` add to the log-likelihood."""
+        names = list(map(str, self.data.spaces.measured))
+        readings = self.data.rows().measurements if names else ()
+        return sum(
+            float(offset)
+            * self._total(~np.isnan(readings[:, names.index(name) if name in names else 0]))
+            for name, offset in family.offsets.items()
+        )
+
+    @cached_property
+    def first_seen(self) -> bool:
+        """Whether any episode has an observation before its first action."""
+        return bool(sharding.largest(self.mesh, int(first_rows(self.data).max() >= 0))[0])
+
+    def _total(self, by_row: np.ndarray) -> float:
+        each = np.add.reduceat(by_row, offsets(np.asarray(self.data.steps) + 1), dtype=np.int64)
+        return float(sharding.gathered(self.mesh, each @ self.weights.astype(float)).sum())
 
     def counted(self) -> Episodes:
         """The episodes whose weight is not 0."""
@@ -64,10 +121,7 @@ class Log:
         weights = self.weights[chosen] * (self.weights.sum() / self.weights[chosen].sum())
         return Log(self.data[chosen], weights, self.mesh)
 
-    def _first_seen(self) -> bool:
-        return bool(sharding.largest(self.mesh, int(self.data.flat().first.max() >= 0))[0])
-
-    def _matched(self, family: Family, first_seen: bool) -> Family:
+    def _matched(self, family: Family) -> Family:
         """The family, less a first observation that the log never has and so must not pay."""
         first_steps = self.data.index.first_steps(self.data.steps)
         if not family.template.stationary and np.ptp(first_steps):
@@ -80,7 +134,11 @@ class Log:
         # With a whole log's counts, a neighbour that is only drawn around them climbs back.
         family = replaced(family, splits=0.9)
         # A user's own module says for itself what is seen; free tables can only follow the log.
-        if first_seen or family.template.emission_given != "state" or isinstance(family, Custom):
+        if (
+            self.first_seen
+            or family.template.emission_given != "state"
+            or isinstance(family, Custom)
+        ):
             return family
         return replaced(family, template=replaced(family.template, first_unseen=True))
 
@@ -105,8 +163,9 @@ def with_prior(family: Family, prior: Any) -> Family:
     if prior is None:
         return family
     tables = {name: np.zeros(shape, float_type()) for name, shape in family.layout.shapes}
-    named = prior if hasattr(prior, "keys") else dict.fromkeys(tables, prior)
-    for name, given in by_table("prior", named, tables):
+    rows = rows_of(family.template)
+    named = prior if hasattr(prior, "keys") else dict.fromkeys(rows, prior)
+    for name, given in by_table("prior", named, rows):
         counts, shape = as_table(f"prior[{name!r}]", given), tables[name].shape
         fits = all(a in (1, b) for a, b in zip(counts.shape[::-1], shape[::-1], strict=False))
         if not fits or counts.ndim > len(shape) or (counts < 0).any():

@@ -1,29 +1,45 @@
-"""An interval for each probability of a fitted model, from the curvature of the likelihood.
+"""An interval for each parameter of a fitted model, from the curvature of the likelihood.
 
 The curvature is taken at the nearest fit under a weak prior, which lies inside the simplex even
 where the estimate is on its boundary. An entry's variance is then a binomial part, as if the states
 were seen, and a part that comes from their being hidden. The interval holds the probabilities
 within z standard errors of the estimate, with the binomial part taken at each of them. It is
-Wilson's interval where the states can be read off, and Wald's where they are well hidden.
+Wilson's interval where the states can be read off, and Wald's where they are well hidden. Means,
+log scales, log rates and coefficients get Wald's.
 """
 
+import math
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from omle_jax.base.arrays import replaced, take
 from omle_jax.base.checks import check_concrete, normal_quantile
+from omle_jax.base.compilation import quick_jit
 from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family
+from omle_jax.families.custom import Custom
 from omle_jax.families.model_class import around
+from omle_jax.families.numeric import Numeric, unit_errors
 from omle_jax.inference.batch import Batch
-from omle_jax.model.entries import entries_frame
-from omle_jax.model.family import SoftmaxFamily, rows_of, with_rows
+from omle_jax.model.family import SoftmaxFamily
+from omle_jax.model.parameters import (
+    TINY,
+    Tables,
+    against,
+    coefficients,
+    entries_frame,
+    estimates_of,
+    kinds_of,
+    reals_of,
+    rows_of,
+)
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.offline.log import checked_log
+from omle_jax.offline.log import Log, checked_log
 from omle_jax.offline.restarts import climbed
 from omle_jax.search.em import Fits
 
@@ -31,8 +47,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_ENTRIES = 4000
-_NUDGE = 1e-4  # of a log-probability, in central differences of the expected counts
+_NUDGE = 1e-4  # of a logit, in central differences of the gradient
 _LOOSE = 0.05  # the standard error from which an entry that rests on the prior is undetermined
+_WEAK = 0.01  # of one step's information: the prior of a parameter that is no probability
 _AT_ONCE = 16  # models in one pass over the episodes
 _BLOCKS, _BLOCK = 20, 100  # of EM iterations toward the fit under the prior
 
@@ -42,78 +59,140 @@ def parameter_intervals(
     data: Episodes,
     *,
     level: float = 0.95,
-    family: SoftmaxFamily | None = None,
+    family: Any = None,
     weights: Any = None,
 ) -> "pd.DataFrame":
-    """An interval for each probability of a model that was fitted to `data`.
+    """An interval for each parameter of a model that was fitted to `data`.
 
     Coverage is approximate. It assumes that the model class is right, and says nothing of other
     optima of the likelihood. Exact zeros count as forbidden, as they do in `fit(start=)`.
 
     Args:
-        model: The fitted model, of at most 4,000 free probabilities.
+        model: The fitted model, of at most 4,000 free parameters.
         data: The episodes.
         level: The nominal coverage of each interval.
-        family: The `SoftmaxFamily` that was fitted, if it has known entries.
+        family: The family that was fitted, if it is your own or has known entries.
         weights: `[N]`, how many times each episode counts.
 
     Returns:
         A row for each probability, each table's in the order of its `ravel()`: `table`, the
         entry's labels, `estimate`, `low`, `high` and `note`. That is "boundary" for an estimate
         of practically 0 or 1, "undetermined" where the data do not fix the entry (its interval is
-        then 0 to 1), "fixed" for one that was not fitted, and otherwise empty.
+        then 0 to 1), "fixed" for one that was not fitted, and otherwise empty. Then come a
+        row for each state and `parameter` of a measurement, and the tables "initial_slopes" and
+        "transition_slopes", with a row for each `covariate` as `Fit.coefficients` describes.
     """
     check_concrete("parameter_intervals", "log_likelihood can be", model, data, level, weights)
     check_model(model)
-    z, frame = normal_quantile(level), entries_frame(model)
-    tables = {name: np.asarray(table, float) for name, table in rows_of(model).items()}
-    free = _free_entries(tables, family)
-    # Telling a flat direction from a weakly curved one takes float64, which every CPU has.
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        log = checked_log(data, weights)
-        models = around(with_rows(jax.device_get(model), tables), data.spaces, free)
-        models = replaced(models, prior=np.asarray(models.unit_prior))
-        batch = log.batch(models)
-        fit = _regularised(models, batch)
-        variance, from_prior = _variances(models, fit, batch)
+    return _intervals(model, checked_log(data, weights), family, normal_quantile(level))
 
-    layout, estimate, centre = models.layout, models.origin, fit.parameters
-    visits = np.where(layout.free, fit.counts, 0).sum(1, keepdims=True) + 1e-9
-    room = 1 - layout.fixed.sum(1, keepdims=True)
-    hidden = np.maximum(variance - centre * (room - centre) / (visits + 1), 0)
-    hidden /= 1 - np.minimum(from_prior, 0.6)  # near the boundary, the prior narrowed it
-    low, high = _roots(estimate, room, z**2 / visits, z**2 * hidden)
-    fixed = ~layout.free | (layout.free.sum(1, keepdims=True) < 2) | (room < 1e-6)
-    boundary = np.minimum(estimate, room - estimate) < 0.1 * np.minimum(centre, room - centre)
-    # The prior also holds up an entry that the data press against 0, but that one cannot move far.
-    counted = np.minimum(fit.counts, visits - fit.counts) > 0.5
-    flat = (from_prior > 0.5) & (variance > _LOOSE**2) & counted
-    undetermined = flat | (visits < 0.5) | (high - low > 0.9 * room)
-    columns = {
-        "low": np.select([fixed, undetermined], [estimate, 0], low),
-        "high": np.select([fixed, undetermined], [estimate, room], high),
-        "note": np.select(
-            [fixed, undetermined, boundary], ["fixed", "undetermined", "boundary"], ""
-        ),
-    }
-    for name, matrix in {"estimate": estimate, **columns}.items():
-        frame[name] = np.concatenate([table.ravel() for table in layout.unpack(matrix).values()])
+
+def coefficient_intervals(model: POMDP, log: Log, family: Any) -> "pd.DataFrame":
+    """`Fit.coefficients`."""
+    import pandas as pd
+
+    columns = ["table", "action", "state", "to", "covariate", "estimate", "low", "high"]
+    columns = [name for name in columns if name != "action" or len(model.spaces.actions) > 1]
+    if model.effects is None:
+        return pd.DataFrame(columns=columns)
+    frame = _intervals(model, log, family, normal_quantile(0.95))
+    # The reference state and level have no coefficient, nor has a move that is forbidden.
+    unused = (frame.note == "fixed") & ((frame.estimate == 0) | (frame.estimate < np.log(TINY) / 2))
+    frame = frame[frame.table.str.endswith("_slopes") & ~unused]
+    first = frame.table == "initial_slopes"
+    frame = frame.assign(
+        table=frame.table.str.removesuffix("_slopes"),
+        to=frame.state.where(first, frame.next_state),
+        state=frame.state.where(~first, None),
+    )
+    return frame[columns].reset_index(drop=True)
+
+
+def _intervals(model: POMDP, log: Log, family: Any, z: float) -> "pd.DataFrame":
+    frame = entries_frame(model)
+    # Telling a flat direction from a weakly curved one takes float64.
+    with jax.enable_x64(True):
+        model, family = jax.tree.map(_widened, (model, family))
+        models = _family_at(model, log, family)
+        models, batch = replaced(models, prior=np.asarray(models.unit_prior)), log.batch(models)
+        fit = _regularised(models, batch)
+        errors = unit_errors(model, log.scales_for(model))
+        variance, from_prior = _variances(models, fit.parameters, batch, against(model), errors)
+        rows = _of_probabilities(models, fit, variance.pop(""), from_prior.pop(""), z)
+        found = {
+            name: [own[name] for own in map(models.layout.unpack, rows)] for name in rows_of(model)
+        }
+        kinds, estimates = kinds_of(model), estimates_of(model)
+        for name, spread in variance.items():
+            flat = (from_prior[name] > 0.5) & (spread > 0)
+            half = np.where(flat, np.inf, z * np.sqrt(spread))
+            centre = kinds[name].coordinates if name in kinds else estimates[name]
+            ends = [centre - half, centre + half]
+            if name in kinds:
+                ends = [np.stack([*kinds[name].at(end).parameters.values()], -1) for end in ends]
+            found[name] = [*ends, np.select([spread == 0, flat], ["fixed", "undetermined"], "")]
+    columns = zip(*([estimates[name], *found[name]] for name in estimates), strict=True)
+    for name, tables in zip(("estimate", "low", "high", "note"), columns, strict=True):
+        frame[name] = np.concatenate([np.ravel(table) for table in tables])
     return frame
 
 
-def _free_entries(tables: dict[str, np.ndarray], family: Any) -> dict[str, np.ndarray]:
-    free = {name: table > 0 for name, table in tables.items()}
-    if family is not None:
-        masks = family.free if isinstance(family, SoftmaxFamily) else {}
-        if jax.tree.map(np.shape, masks) != jax.tree.map(np.shape, free):
-            raise ValueError("family must be the SoftmaxFamily that the model was fitted in")
-        free = {name: np.asarray(masks[name]) for name in tables}
-    if (count := sum(int(mask.sum()) for mask in free.values())) > MAX_ENTRIES:
+def _widened(leaf: Any) -> Any:
+    return np.asarray(leaf, float) if eqx.is_inexact_array(leaf) else leaf
+
+
+def _family_at(model: POMDP, log: Log, family: Any) -> Family:
+    """The family that was fitted, with the model as its origin."""
+    tables = rows_of(model) | reals_of(model)
+    if family is None or type(family) is SoftmaxFamily:
+        free = {name: table > 0 for name, table in rows_of(model).items()}
+        free = free if family is None else jax.device_get(family.free)
+        if any(
+            np.shape(free.get(name)) != tables[name].shape
+            for name in (*rows_of(model), *free.keys() & tables)
+        ):
+            raise ValueError("family must be the one that the model was fitted in")
+        scales = log.scales_for(model)
+        scales = scales if model.effects else scales._replace(covariates=())
+        found: Family = around(model, log.data.spaces, free, scales)
+    else:
+        found = _matching(log.family(family=family), model)
+    if (count := int(_varied(found).sum())) > MAX_ENTRIES:
         raise ValueError(
-            f"the model has {count:,} free probabilities, but the limit is {MAX_ENTRIES:,}; "
+            f"the model has {count:,} free parameters, but the limit is {MAX_ENTRIES:,}; "
             "resample the episodes and fit them with start= instead"
         )
-    return free
+    return found
+
+
+def _matching(family: Any, model: POMDP) -> Family:
+    """A user's family, fitted or not, at the parameters that give this model."""
+    from scipy.optimize import least_squares
+
+    def outputs(own: POMDP) -> Any:
+        tables = rows_of(own) | reals_of(own)
+        for name, kind in kinds_of(own).items():
+            spread = np.ptp(
+                kinds_of(model)[name][..., None].sample(np.array([0.01, 0.99])), axis=-1
+            )
+            tables[name] = [
+                value / np.where(spread > 0, spread, 1) for value in kind.parameters.values()
+            ]
+        return ravel_pytree(tables)[0]
+
+    if jax.tree.map(np.shape, rows_of(family.template)) == jax.tree.map(np.shape, rows_of(model)):
+        misfit = jax.jit(lambda own: outputs(family.model(own)) - outputs(model))
+        found = least_squares(misfit, family.origin, jax.jit(jax.jacfwd(misfit)), gtol=1e-14)
+        if np.abs(found.fun).max() < 1e-3:
+            return replaced(family, origin=found.x)
+    raise ValueError("family does not give this model; pass the fit's own, fitted.family")
+
+
+def _varied(family: Family) -> np.ndarray:
+    """Which of a member's logits are parameters."""
+    if isinstance(family, Custom):
+        return np.ones(family.origin.shape, bool)
+    return family.layout.free | (family.movable if isinstance(family, Numeric) else False)
 
 
 def _regularised(family: Family, batch: Batch) -> Fits:
@@ -130,46 +209,92 @@ def _regularised(family: Family, batch: Batch) -> Fits:
         warnings.warn(
             f"a model near this one is {fit.log_likelihood - given.log_likelihood:.1f} nats "
             "likelier, so the intervals do not hold; pass a fit and its own episodes",
-            stacklevel=3,
+            stacklevel=4,
         )
     return fit
 
 
-def _variances(family: Family, fit: Fits, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """Each entry's variance, and the share of it that only the prior keeps finite."""
-    free = family.layout.free
-    rows, prior, centre = np.nonzero(free)[0], family.prior[free], fit.parameters[free]
-    # Louis (1982): the information is that of the counts, less what hiding the states loses.
-    information = np.diag(fit.counts[free]) - _count_covariance(family, fit.parameters, batch)
-    # In these coordinates the prior's information is the identity.
-    unit = centre / np.sqrt(prior)
-    information /= np.sqrt(prior * prior[:, None])
-    normal = (rows[:, None] == np.unique(rows)) * unit[:, None]
-    tangent = np.linalg.qr(normal, mode="complete")[0][:, normal.shape[1] :]
-    curvature, directions = np.linalg.eigh(tangent.T @ information @ tangent)
-    parts, kept = (unit[:, None] * (tangent @ directions)) ** 2, 1 / (1 + curvature.clip(0))
-    variance, from_prior = np.zeros((2, *free.shape))
-    variance[free] = parts @ kept
-    from_prior[free] = parts @ kept**2 / (variance[free] + 1e-300)
+def _variances(
+    family: Family, centre: Any, batch: Batch, references: Tables, errors: Tables
+) -> tuple[Tables, Tables]:
+    """The variance of the probabilities (under the name ""), of each measurement's coordinates and
+    of the coefficients; and the share of each that only the prior keeps finite."""
+    logits, places = np.asarray(family.to_logits(centre)), np.argwhere(_varied(family))
+    half, slopes = _AT_ONCE // 2, []
+    for first in range(0, max(len(places), 1), half):
+        nudged = np.stack([logits] * _AT_ONCE)
+        for offset, place in enumerate(places[first : first + half]):
+            nudged[[offset, half + offset], *place] += _NUDGE, -_NUDGE
+        found = jax.device_get(_sensitivities(family, nudged, batch, references))
+        slopes.append(jax.tree.map(lambda own: (own[:half] - own[half:]) / (2 * _NUDGE), found))
+    hessian, outputs, reals = jax.tree.map(lambda *own: np.concatenate(own)[: len(places)], *slopes)
+
+    def flat(table: np.ndarray) -> np.ndarray:
+        return table.reshape(len(places), math.prod(table.shape[1:]))
+
+    rows = np.asarray(family.probabilities(centre))
+    of_rows = flat(outputs[""] * np.sqrt(family.prior) / np.where(rows > TINY, rows, np.inf))
+    of_reals = np.hstack([of_rows[:, :0], *(flat(own / errors[n]) for n, own in reals.items())])
+    weak, hessian = _WEAK * of_reals @ of_reals.T, hessian[:, _varied(family)]
+    # In these coordinates the prior's information is the identity. Those without any, such as a
+    # constant added to a row's logits, change nothing.
+    sizes, axes = np.linalg.eigh(of_rows @ of_rows.T + weak)
+    kept = sizes > 1e-10 * sizes.max(initial=0)
+    axes = axes[:, kept] / np.sqrt(sizes[kept])
+    curvature, directions = np.linalg.eigh(axes.T @ (weak - (hessian + hessian.T) / 2) @ axes)
+    axes, kept, variance, from_prior = axes @ directions, 1 / curvature.clip(1), {}, {}
+    for name, slope in outputs.items():
+        parts = (flat(slope).T @ axes) ** 2
+        variance[name] = (parts @ kept).reshape(slope.shape[1:])
+        from_prior[name] = (parts @ kept**2).reshape(slope.shape[1:]) / (variance[name] + 1e-300)
     return variance, from_prior
 
 
-def _count_covariance(family: Family, parameters: np.ndarray, batch: Batch) -> np.ndarray:
-    """The derivative of the free entries' expected counts by their logarithms."""
-    free = family.layout.free
-    rows, columns = np.nonzero(free)
-    signs, slopes = np.repeat([1, -1], _AT_ONCE // 2), []
-    for first in range(0, len(rows), _AT_ONCE // 2):
-        entries = np.tile(first + np.arange(_AT_ONCE // 2), 2) % len(rows)
-        nudged = np.stack([parameters] * _AT_ONCE)
-        nudged[np.arange(_AT_ONCE), rows[entries], columns[entries]] *= np.exp(signs * _NUDGE)
-        up, down = np.split(np.asarray(_expected_counts(family, nudged, batch)[1])[:, free], 2)
-        slopes.append((up - down) / (2 * _NUDGE))
-    covariance = np.concatenate(slopes)[: len(rows)]
-    return (covariance + covariance.T) / 2
+@quick_jit
+def _sensitivities(family: Family, logits: Any, batch: Batch, references: Tables) -> tuple:
+    """For each of some members: the gradient of the objective, the estimates, and `reals_of`."""
+
+    def objective(logits: Any) -> Any:
+        members = jax.vmap(family.from_logits)(logits)
+        return (family.log_likelihood(members, batch) + jax.vmap(family.log_prior)(members)).sum()
+
+    def outputs(logits: Any) -> tuple[Tables, Tables]:
+        model = family.model(parameters := family.from_logits(logits))
+        own = {"": family.probabilities(parameters)} | reals_of(model)
+        return own | coefficients(model, references), reals_of(model)
+
+    return jax.grad(objective)(logits), *jax.vmap(outputs)(logits)
 
 
-_expected_counts = eqx.filter_jit(Family.expected_counts)
+def _of_probabilities(
+    family: Family, fit: Fits, variance: np.ndarray, from_prior: np.ndarray, z: float
+) -> tuple[np.ndarray, ...]:
+    """The low ends, high ends and notes, in the family's layout."""
+    layout, counts = family.layout, fit.counts[: len(variance)]
+    estimate, centre = (
+        np.asarray(family.probabilities(own)) for own in (family.origin, fit.parameters)
+    )
+    visits = np.where(layout.free, counts, 0).sum(1, keepdims=True).clip(0) + 1e-9
+    room = 1 - layout.fixed.sum(1, keepdims=True)
+    fixed = ~layout.free | (layout.free.sum(1, keepdims=True) < 2) | (room < 1e-6)
+    if isinstance(family, Custom):
+        # Entries may be tied across rows, so each has the visits that its variance is worth.
+        fixed = variance < 1e-20
+        visits = np.maximum(centre * (1 - centre) / np.maximum(variance, 1e-20) - 1, 1e-9)
+        counts = visits * estimate
+    hidden = np.maximum(variance - centre * (room - centre) / (visits + 1), 0)
+    hidden /= 1 - np.minimum(from_prior, 0.6)  # near the boundary, the prior narrowed it
+    low, high = _roots(estimate, room, z**2 / visits, z**2 * hidden)
+    boundary = np.minimum(estimate, room - estimate) < 0.1 * np.minimum(centre, room - centre)
+    # The prior also holds up an entry that the data press against 0, but that one cannot move far.
+    counted = np.minimum(counts, visits - counts) > 0.5
+    flat = (from_prior > 0.5) & (variance > _LOOSE**2) & counted
+    undetermined = flat | (visits < 0.5) | (high - low > 0.9 * room)
+    return (
+        np.select([fixed, undetermined], [estimate, 0], low),
+        np.select([fixed, undetermined], [estimate, room], high),
+        np.select([fixed, undetermined, boundary], ["fixed", "undetermined", "boundary"], ""),
+    )
 
 
 def _roots(estimate: Any, room: Any, binomial: Any, constant: Any) -> tuple[Any, Any]:

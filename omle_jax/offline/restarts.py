@@ -31,6 +31,7 @@ _LAST_START = 0.75  # of the iterations, after which no new start is begun
 # Past this many multiplications an iteration, the starts compete on a sample of the episodes.
 _MOST_WORK, _LEAST_SAMPLE = 1e8, 300
 _FINALISTS = 4
+_COVARIATE_COST = 10  # of a step that has a table of its own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,15 @@ def best_fits(
     given: Sequence[Parameters] = (),
 ) -> Outcome:
     """Search a family for its likeliest models, from the `given` starts and from random ones."""
-    count, model = settings.restarts, family.template
+    count, model, offset, report = (
+        settings.restarts,
+        family.template,
+        log.offset(family),
+        settings.report,
+    )
+    settings = dataclasses.replace(
+        settings, report=lambda n, done, score: report(n, done, score - offset)
+    )
     check_size(family, count)
     starts = np.stack([*given, *[family.origin] * count][:count])
     if len(given) < count:
@@ -79,6 +88,7 @@ def best_fits(
     climb = _by_em if settings.optimizer is None else _by_gradient
     episodes, steps = sharding.largest(log.mesh, len(log.data), int((log.data.steps + 1).sum()))
     work = steps * model.states * (model.states + len(model.spaces.channels or ())) * count
+    work *= _COVARIATE_COST if model.effects else 1
     share = max(_MOST_WORK / work, _LEAST_SAMPLE / episodes)
     if share < 0.5 and count > _FINALISTS:
         rough = dataclasses.replace(
@@ -148,6 +158,11 @@ def _by_em(
         spent = (gains <= close) | (fits.objective + _REACH * gains < best)
         converged = bool(gains[leader] <= close)
         if (converged and not searching and spent.all()) or done >= settings.iterations:
+            block = min(2 * _BLOCK, settings.iterations - done)
+            if family.template.effects is not None and block:
+                # The best score may be rounding's choice, with slopes that have further to go.
+                fits, done = climbed(family, fits.parameters, batch, block), done + block
+                history[done] = dict(zip(names.tolist(), fits.log_likelihood.tolist(), strict=True))
             return Outcome(best_first(fits), converged, history)
 
         if np.isfinite(last).any():

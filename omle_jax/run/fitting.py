@@ -12,12 +12,12 @@ from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family
 from omle_jax.inference.likelihood import log_likelihood
 from omle_jax.inference.sharding import agreed
+from omle_jax.model.core import emitting
+from omle_jax.model.parameters import rows_of
 from omle_jax.model.pomdp import POMDP, EmissionGiven
-from omle_jax.model.symbols import emitting
-from omle_jax.offline.fitting import Fit, misses_patterns, noted, reported
+from omle_jax.offline.fitting import Fit, Search, noted
 from omle_jax.offline.log import Log, checked_log, with_prior
-from omle_jax.offline.restarts import Settings, best_fits
-from omle_jax.offline.selection import fit_any_size
+from omle_jax.offline.restarts import Settings
 from omle_jax.run.progress import progress_bar
 from omle_jax.search.gradient import checked_optimizer
 
@@ -48,11 +48,11 @@ def fit(
     Args:
         data: The episodes.
         key: A JAX key. The same key gives the same fit on the same device.
-        states: The number of hidden states. Left out, states are added, up to 32, while they gain
-            more than the Hannan–Quinn criterion charges for them.
+        states: The number of hidden states. Left out, states are added, up to 32, while they
+            lower BIC.
         stationary: False gives every step its own tables.
-        emission_given: "state", "action" or "move". Left out: "move" if rewards are symbols, else
-            "state" if the first observation is seen, else "action".
+        emission_given: "state", "action" or "move". Left out: "move" if rewards are symbols, and
+            "action" if labels only ever follow actions. Otherwise BIC chooses "state" or "action".
         family: In place of those three: a `SoftmaxFamily`, which may have known and forbidden
             entries, or your own `equinox.Module` whose call returns a `POMDP`. It is a start too.
         start: In place of all four: a model to start from. Its exact zeros stay 0, and rows that
@@ -83,9 +83,12 @@ def fit(
     if restarts is None:
         restarts = Settings.restarts if start is None else 1
 
-    def family_with(states: int | None) -> Family:
+    def family_with(states: int | None, form: Any) -> Family:
         if start is None:
-            return with_prior(log.family(states=states, **model_class), prior)
+            own = log.family(
+                states=states, stationary=stationary, emission_given=form, family=family
+            )
+            return with_prior(own, prior)
         around = log.family_around(start)
         _check_possible(start, log)
         return with_prior(around, prior)
@@ -100,23 +103,28 @@ def fit(
                 done, f"{size} states, iteration {done}, log-likelihood {score:.2f}"
             ),
         )
-        given = start is not None or family is not None
-        if states is None and not given:
-            return fit_any_size(family_with, log, settings, rng)
-        models = family_with(states)
-        result = reported(
-            models, log, best_fits(models, log, settings, rng, [models.origin] * given)
+        search, forms = Search(log, settings, rng, family_with), log.forms(emission_given)
+        if start is not None or family is not None:
+            models = family_with(states, emission_given)
+            return search.run(models, [models.origin]).fit
+        if states is None:
+            return search.any_size(forms)
+        (found,) = search.compare([check_count("states", states)], forms).values()
+    if prior is None and found.wants_states:
+        return noted(
+            found.fit, "the episodes clearly want more states; raise states or leave it out"
         )
-    if states is not None and prior is None and misses_patterns(result, log):
-        return noted(result, "the episodes clearly want more states; raise states or leave it out")
-    return result
+    return found.fit
 
 
 def _check_possible(start: POMDP, log: Log) -> None:
+    plain = start.hidden_reward is None and not start.terminal
+    if all((np.asarray(table) > 0).all() for table in rows_of(start).values()) and plain:
+        return
     scores = log_likelihood(emitting(start, log.data.spaces.rewards), log.data)
     impossible = np.isneginf(scores) & (log.weights > 0)
     if impossible.any():
         raise ValueError(
-            f"the starting model gives episode {int(impossible.argmax())} probability 0, and a "
+            f"the starting model gives {log.data.name(impossible.argmax())} probability 0, and a "
             "fit cannot leave a zero; make that entry positive"
         )

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from omle_jax.model.policy import Horizon
 from omle_jax.model.pomdp import POMDP, Reward
-from omle_jax.offline import intervals, optimism, selection
+from omle_jax.offline import fitting, intervals, optimism
 from omle_jax.planning import solver
 from omle_jax.run.progress import check_show, progress_bar
 
@@ -101,7 +101,7 @@ def _with_progress(function: Callable[..., Result], description: str) -> Callabl
     return call
 
 
-choose_states = _with_progress(selection.choose_states, "Fitting each size")
+choose_states = _with_progress(fitting.choose_states, "Fitting each size")
 optimistic = _with_progress(optimism.optimistic, "Searching the confidence set")
 value_interval = _with_progress(intervals.value_interval, "Searching the confidence set")
 cautious = _with_progress(intervals.cautious, "Searching the confidence set")

@@ -86,12 +86,12 @@ def constrained_argmax(
 
     def aim(now: Parameters, memory: Any, noise: Array, softness: Array) -> tuple:
         slope, value, memory = goal.slope(family, now, memory, noise, softness)
-        return family.pull(now, slope), value, memory
+        return family.direction(now, slope), value, memory
 
     def stage(state: tuple, inputs: tuple) -> tuple[tuple, Iterates]:
         (climbers, best, memory), (index, noise, softness) = state, inputs
         first, allowed = climbers[:2]
-        pull, value, memory = jax.vmap(aim)(first, memory, noise, softness)
+        direction, value, memory = jax.vmap(aim)(first, memory, noise, softness)
 
         def iterate(done: Array, state: tuple) -> tuple:
             (now, allowed, plain, promised), best, checked = state
@@ -99,7 +99,7 @@ def constrained_argmax(
             best = jnp.maximum(best, jnp.where(allowed, scores, -jnp.inf).max())
             # Allow for what the projection cost last time, which EM's bound does not foresee.
             needed = best - _AIM * beta + jnp.clip(promised - scores, 0, beta / 2) - scores
-            step, gain = jax.vmap(family.ascend)(now, counts, pull, needed, kept)
+            step, gain = jax.vmap(family.ascend)(now, counts, direction, needed, kept)
             # The iterate that is checked must come from a plain step, whose gain is guaranteed.
             momentum = jnp.where((done == steps - 1) | (index == 0), 0, _MOMENTUM).astype(dtype)
             ahead = jax.vmap(family.extrapolate, (0, 0, None))(step, plain, momentum)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from omle_jax.base.arrays import AnyArray, choose, namespace, take
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
+from omle_jax.model.parameters import reals_of
 
 
 class Fits(NamedTuple):
@@ -47,6 +48,10 @@ def expectation_maximisation(
         scores, counts = family.expected_counts(now, batch)
         objective = scores + jax.vmap(family.log_prior)(now)
         better = allowed & (objective > best.objective)
+        if reals_of(family.template):
+            # A slope still moves when the score no longer shows it, so among equals the last wins.
+            rounding = 4 * jnp.finfo(objective.dtype).eps * jnp.abs(objective)
+            better = allowed & (objective + rounding > best.objective)
         best = choose(better, Fits(now, objective, scores, counts), best)
         fell = ~(objective >= last - 1e-6 * jnp.abs(last)) & (streak > 1)
         streak = jnp.where(fell, 0, streak + 1)
@@ -62,7 +67,7 @@ def unscored(family: Family, starts: Parameters) -> Fits:
     """Starts that have met no episode."""
     xp = namespace(starts)
     worst = xp.full(len(starts), -jnp.inf, starts.dtype)
-    counts = xp.zeros((len(starts), *family.layout.free.shape), starts.dtype)
+    counts = xp.zeros((len(starts), *family.counts_shape), starts.dtype)
     return Fits(starts, worst, worst, counts)
 
 

@@ -10,10 +10,9 @@ from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import AnyArray, namespace, replaced
 from omle_jax.families.base import Family, Parameters
+from omle_jax.model.core import joint, step_reward
 from omle_jax.model.dynamics import Dynamics, dynamics, planning_task
-from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP, shortened
-from omle_jax.model.symbols import step_reward
 from omle_jax.planning.evaluation import Controller, controller_value
 from omle_jax.planning.point_based import AlphaVectors, no_vectors, replan, softened
 

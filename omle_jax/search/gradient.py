@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from omle_jax.base.arrays import choose
 from omle_jax.families.base import Family, Parameters
-from omle_jax.families.custom import Custom
+from omle_jax.families.custom import Custom, trained_part
 from omle_jax.inference.batch import Batch
 from omle_jax.search.em import Fits, unscored
 
@@ -81,7 +81,7 @@ def gradient_ascent(
 def _tree_view(family: Family) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     """To and from what an optimiser's masks are written for: a module, or tables by name."""
     if isinstance(family, Custom):
-        unravel = ravel_pytree(eqx.filter(family.module, eqx.is_inexact_array))[1]
+        unravel = ravel_pytree(trained_part(family.module))[1]
         return unravel, lambda tree: ravel_pytree(tree)[0]
     return family.layout.unpack, family.layout.pack
 
