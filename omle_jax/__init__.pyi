@@ -27,7 +27,7 @@ from .model.family import SoftmaxFamily as SoftmaxFamily
 from .model.policy import Policy as Policy
 from .model.pomdp import POMDP as POMDP
 from .model.task import Task as Task
-from .offline.decoding import decode as decode
+from .offline.decoding import decode as decode, forecast as forecast, stationary as stationary
 from .offline.parameter_intervals import parameter_intervals as parameter_intervals
 from .planning.evaluation import evaluate as evaluate
 from .run.fitting import fit as fit

@@ -1,14 +1,22 @@
 """Renumbers one model's states to match another's."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
 from omle_jax.base.arrays import replaced
-from omle_jax.model.core import as_learner_sees, opening_emission, stacked, step_emission
-from omle_jax.model.joint import channel_models
-from omle_jax.model.pomdp import EMISSION_AXES, POMDP, check_model, step_tables
+from omle_jax.model.core import (
+    as_learner_sees,
+    binned,
+    channels_of,
+    joint,
+    stacked,
+)
+from omle_jax.model.emissions import Emission
+from omle_jax.model.parameters import axes_of, with_each
+from omle_jax.model.pomdp import POMDP, check_model, step_tables
 from omle_jax.model.spaces import match
 
 # How many moves away the states that look alike may first differ.
@@ -18,13 +26,13 @@ _DEPTH = 12
 def align(model: POMDP, reference: POMDP) -> POMDP:
     """`model` with its states in the order that brings its tables closest to `reference`'s.
 
-    Only the numbering changes, so likelihoods and values do not. The two need the same number of
-    states; their emission forms may differ, and labels are matched by value. Closeness is the sum
-    of squared differences of probabilities, lowered by repeated optimal assignment, which is a
-    local search.
+    The states take the reference's names, if it has any. Likelihoods and values do not change. The
+    two need the same number of states; their emission forms may differ, and labels are matched by
+    value. Closeness is the sum of squared differences of probabilities, with measurements in bins,
+    lowered by repeated optimal assignment, which is a local search.
 
     Each step gets its own order if both transitions and emissions change with the step and no
-    state is terminal. State labels then follow the first step's order.
+    state is terminal. The model's own names then follow the first step's order.
     """
     check_model(model)
     check_model(reference)
@@ -39,7 +47,11 @@ def align(model: POMDP, reference: POMDP) -> POMDP:
             f"reference's is {reference.horizon}"
         )
     by_step = {"transition", "emission"} <= set(step_tables(model)) and not model.terminal
-    return _permuted(model, _Agreement(model, reference, by_step).best_orders())
+    model, names = (
+        _permuted(model, _Agreement(model, reference, by_step).best_orders()),
+        reference.state_labels,
+    )
+    return model if isinstance(names, range) else replaced(model, state_labels=names)
 
 
 class _Agreement:
@@ -53,8 +65,7 @@ class _Agreement:
     def __init__(self, model: POMDP, reference: POMDP, by_step: bool) -> None:
         if (model.spaces.rewards is None) != (reference.spaces.rewards is None):
             model, reference = as_learner_sees(model), as_learner_sees(reference)
-        own, other = zip(*_comparable(model, reference), strict=True)
-        (first, moves, emitted), (first_ref, moves_ref, emitted_ref) = own, other
+        (first, moves, emitted), (first_ref, moves_ref, emitted_ref) = _comparable(model, reference)
         steps = max(len(moves), len(moves_ref), len(emitted), len(emitted_ref))
         self.left = np.arange(steps) * by_step
         self.arrived = self.left + by_step
@@ -100,41 +111,56 @@ class _Agreement:
         return max(map(self.improved, starts), key=self.score).argmax(1)
 
 
-def _comparable(model: POMDP, reference: POMDP) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Both models' openings, transitions and emissions, over the model's labels."""
-    if model.spaces.channels and reference.spaces.channels:
-        return _side_by_side(channel_models(model), channel_models(reference))
-    own, other, owners = model.spaces, reference.spaces, ("the model", "the reference")
-    actions = match("action", own.actions, other.actions, owners)
-    seen = match("observation", own.observations, other.observations, owners)
-    same_rewards = own.symbol_shape[1] == other.symbol_shape[1]
-
-    def tables(source: POMDP, actions: Any, seen: Any) -> list[np.ndarray]:
-        first = np.asarray(source.initial)[:, None]
-        if model.first_seen and reference.first_seen:
-            first = np.hstack([first, opening_emission(source)[:, seen]])
-        emitted = step_emission(source).sum(-1)[..., seen, :]
-        emitted = emitted.reshape(*emitted.shape[:4], -1) if same_rewards else emitted.sum(-1)
-        emitted = emitted[:, actions] if emitted.shape[1] > 1 else emitted
-        moves = stacked(source.transition, 3)[:, actions]
-        return [table.astype(float) for table in (first, moves, emitted)]
-
-    everything = slice(None)
-    pairs = tables(model, everything, everything), tables(reference, actions, seen)
-    return list(zip(*pairs, strict=True))
-
-
-def _side_by_side(own: dict[Any, POMDP], other: dict[Any, POMDP]) -> list[Any]:
-    """`_comparable` for the channels that two models share, as the columns of one table."""
-    shared = [_comparable(own[name], other[name]) for name in own if name in other]
+def _comparable(model: POMDP, reference: POMDP) -> list[list[np.ndarray]]:
+    """Each one's opening, transitions and emissions, over the model's labels. The channels that
+    they share stand side by side."""
+    model, reference = (
+        replaced(
+            one, effects=None, reward=None, spaces=dataclasses.replace(one.spaces, covariates=None)
+        )
+        for one in (model, reference)
+    )
+    if len(model.spaces.measured) == len(reference.spaces.measured) == 1:  # whatever their names
+        reference = _renamed(reference, *reference.spaces.measured, *model.spaces.measured)
+    reference = binned(reference)
+    model = binned(model, reference.spaces)
+    if (model.spaces.channels is None) != (reference.spaces.channels is None):
+        model, reference = joint(model), joint(reference)
+    own, other = (
+        {channel.name: channel for channel in channels_of(one)} for one in (model, reference)
+    )
+    shared, owners = [name for name in own if name in other], ("the model", "the reference")
     if not shared:
         raise ValueError(f"the model has the channels {list(own)}, the reference {list(other)}")
-    firsts, moves, emitted = zip(*shared, strict=True)
 
-    def joined(pairs: Any) -> list[np.ndarray]:
-        return [np.concatenate(tables, -1) for tables in zip(*pairs, strict=True)]
+    def tables(source: POMDP, channels: dict[Any, Any]) -> list[np.ndarray]:
+        actions = match("action", model.spaces.actions, source.spaces.actions, owners)
+        first, emitted = [np.asarray(source.initial)[:, None]], []
+        for name in shared:
+            channel = channels[name]
+            seen = match("observation", own[name].labels or [0], channel.labels or [0], owners)
+            if own[name].first is not None and other[name].first is not None:
+                first.append(channel.first[:, seen])
+            table = channel.later.reshape(*channel.later.shape[:4], *channel.sizes).sum(-1)[
+                ..., seen, :
+            ]
+            same_rewards = own[name].sizes[1] == other[name].sizes[1]
+            emitted.append(table.reshape(*table.shape[:4], -1) if same_rewards else table.sum(-1))
+        later = np.concatenate(emitted, -1)
+        later = later[:, actions] if later.shape[1] > 1 else later
+        moves = stacked(source.transition, 3)[:, actions]
+        return [table.astype(float) for table in (np.hstack(first), moves, later)]
 
-    return [joined(firsts), moves[0], joined(emitted)]
+    return [tables(model, own), tables(reference, other)]
+
+
+def _renamed(model: POMDP, old: Any, new: Any) -> POMDP:
+    def named(tables: Any) -> Any:
+        return tables and {new if name == old else name: own for name, own in dict(tables).items()}
+
+    spaces = dataclasses.replace(model.spaces, channels=tuple(named(model.spaces.channels).items()))
+    first = named(model.first_emission)
+    return replaced(model, emission=named(model.emission), first_emission=first, spaces=spaces)
 
 
 def _with_symbols(moves: np.ndarray, emitted: np.ndarray) -> np.ndarray:
@@ -159,30 +185,31 @@ def _permuted(model: POMDP, orders: np.ndarray) -> POMDP:
     first = orders[0]
     left, arrived = (orders[:-1], orders[1:]) if len(orders) > 1 else (orders, orders)
 
-    def reordered(table: Any, rank: int, by_axis: dict[int, np.ndarray]) -> np.ndarray:
-        result = stacked(table, rank)
-        for axis, order in by_axis.items():
-            if result.shape[axis] > 1:
-                others = tuple(n for n in range(1, rank + 1) if n != axis % (rank + 1))
+    def reordered(table: Any, axes: tuple[str, ...], by_state: np.ndarray) -> np.ndarray:
+        stepped = "step" in axes
+        result = np.asarray(table) if stepped else np.asarray(table)[None]
+        for axis, kind in enumerate(axes[stepped:], 1):
+            order = {"state": by_state, "next_state": arrived}.get(kind)
+            if order is not None and result.shape[axis] > 1:
+                others = tuple(n for n in range(1, result.ndim) if n != axis)
                 result = np.take_along_axis(result, np.expand_dims(order, others), axis)
-        return result[0] if table.ndim == rank and len(result) == 1 else result
+        return result if stepped or len(result) > 1 else result[0]
 
-    form = model.emission_given
-    axes = {"state": {-2: orders}, "action": {-2: arrived}, "move": {-3: left, -2: arrived}}
-    tables = {
-        "initial": np.asarray(model.initial)[first],
-        "transition": reordered(model.transition, 3, {-2: left, -1: arrived}),
-        "emission": jax.tree.map(
-            lambda table: reordered(table, len(EMISSION_AXES[form]), axes[form]), model.emission
-        ),
-        "first_emission": jax.tree.map(lambda t: np.asarray(t)[first], model.first_emission),
-    }
-    if model.hidden_reward is not None:
-        tables["hidden_reward"] = reordered(model.hidden_reward, 4, axes["move"])
-    labels = model.state_labels
+    def permuted(name: str, table: Any) -> Any:
+        own = axes[name][: -1 if isinstance(table, Emission) else None]
+        later = orders if model.emission_given == "state" else arrived
+        by_state = (
+            left if "next_state" in own else later if name.startswith("emission") else orders[:1]
+        )
+        return jax.device_put(jax.tree.map(lambda leaf: reordered(leaf, own, by_state), table))
+
+    axes, labels, paid = axes_of(model), model.state_labels, model.hidden_reward
+    if paid is not None:
+        own = ("step",) * (paid.ndim > 4) + ("action", "state", "next_state", "symbol")
+        paid = jax.device_put(reordered(paid, own, left))
     return replaced(
-        model,
-        **jax.device_put(tables),
+        with_each(model, permuted),
+        hidden_reward=paid,
         terminal=tuple(np.flatnonzero(np.isin(first, model.terminal)).tolist()),
         state_labels=labels if isinstance(labels, range) else tuple(labels[s] for s in first),
     )

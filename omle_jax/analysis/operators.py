@@ -48,7 +48,7 @@ class ObservableOperators(Summarised, eqx.Module):
         longest, most = int(data.steps.max()), len(self.B) + self.window - 1
         if not self.stationary and longest > most:
             raise ValueError(
-                f"episode {int(data.steps.argmax())} has {longest} actions, but the operators "
+                f"{data.name(data.steps.argmax())} has {longest} actions, but the operators "
                 f"cover only {most}"
             )
         owners = ("the data", "the model")

@@ -20,7 +20,7 @@ from omle_jax.model.family import (
     rows_of,
     with_rows,
 )
-from omle_jax.model.parameters import Layout, Matrix, layout_of, totals
+from omle_jax.model.parameters import Layout, Matrix, layout_of, reals_of, totals
 from omle_jax.model.pomdp import POMDP, check_model
 
 Projected = TypeVar("Projected", bound=Any)  # a POMDP or a SoftmaxFamily
@@ -41,6 +41,10 @@ def project(model: Projected, alpha: float, window: int = 1) -> Projected:
     """
     if is_traced(model):
         raise ValueError("project checks its result on the host; call it outside jit and grad")
+    own = model.template if isinstance(model, SoftmaxFamily) else model
+    check_model(own)
+    if reals_of(own):
+        raise ValueError("project takes a model with neither measurements nor covariates")
     if isinstance(model, SoftmaxFamily):
         # Logits round differently from probabilities, so aim a little higher.
         check_alpha(alpha, window, model.template)
@@ -55,7 +59,6 @@ def project(model: Projected, alpha: float, window: int = 1) -> Projected:
 
 
 def _projected_model(model: POMDP, alpha: float, window: int) -> Any:
-    check_model(model)
     check_alpha(alpha, window, model)
     free = all_free(model)
     for moves in (np.asarray(model.transition) > 0, free["transition"]):

@@ -27,6 +27,18 @@ def namespace(*trees: Any) -> Any:
     return jnp if is_traced(*trees) else np
 
 
+def device_for(*arguments: Any) -> Any:
+    """The device on which JAX would run work on these arguments, or one of them if several.
+
+    Traced arguments do not say where they are, so they count as being on the default device.
+    """
+    for leaf in jax.tree.leaves(arguments):
+        if isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.committed:
+            return next(iter(leaf.sharding.addressable_devices))
+    default = jax.default_device.value
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
 def float_type() -> np.dtype:
     """float32, or float64 where the user has enabled it."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
@@ -54,7 +66,9 @@ def summed(values: Any, axis: int) -> Any:
     Do not broadcast or index by the result unless it has been through a division or a reduction:
     the compiler would repeat the sum for each use.
     """
-    if is_traced(values) and 0 < values.shape[axis] <= 32 and jax.default_backend() == "cpu":
+    if not is_traced(values):
+        return values.sum(axis)
+    if 0 < values.shape[axis] <= 32 and device_for().platform == "cpu":
         return functools.reduce(operator.add, jnp.unstack(values, axis=axis))
     # In three axes, as jaxlib 0.10.2 and 0.11.0 can crash in a sum of seven, `vmap`'s included.
     before, after = values.shape[:axis], values.shape[axis:][1:]

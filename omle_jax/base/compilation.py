@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from omle_jax.base.arrays import is_traced
+from omle_jax.base.arrays import device_for as device_for, is_traced
 
 # On a CPU these compile a learner's round in a third of the time, and it runs as fast.
 _CPU_OPTIONS: dict[str, Any] = {
@@ -31,18 +31,6 @@ if jax.__version_info__ < (0, 11):
 def under_jit() -> bool:
     """Whether the caller is being compiled, though its arguments may all be constants."""
     return is_traced(jax.device_put(np.int32(0)))
-
-
-def device_for(*arguments: Any) -> Any:
-    """The device on which JAX would run work on these arguments, or one of them if several.
-
-    Traced arguments do not say where they are, so they count as being on the default device.
-    """
-    for leaf in jax.tree.leaves(arguments):
-        if isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.committed:
-            return next(iter(leaf.sharding.addressable_devices))
-    default = jax.default_device.value
-    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
 
 
 def quick_jit(function: Callable[..., Any]) -> Callable[..., Any]:

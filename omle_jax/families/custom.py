@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from omle_jax.analysis.projection import meets
 from omle_jax.base.arrays import AnyArray, float_type, namespace, replaced
 from omle_jax.families.base import Family, Statistics, normal, unit
-from omle_jax.families.numeric import Scales, unit_errors
+from omle_jax.families.numeric import NO_NUMBERS, Scales, unit_errors
 from omle_jax.model.family import SoftmaxFamily
 from omle_jax.model.parameters import TINY, Layout, Matrix, kinds_of, reals_of, rows_of, totals
 from omle_jax.model.pomdp import POMDP
@@ -32,8 +32,8 @@ _STEP_SIZES = (1, 0.85, *(0.5 ** np.arange(1, 9)).tolist(), 0)
 class Custom(Family):
     """The parameters are the module's floating-point arrays, end to end, over their `units`.
 
-    Measurements and covariates make the model's *coordinates*: `reals_of`, and the logarithms of the
-    tables that covariates drive. Their gradient and information follow the counts, in more rows.
+    Measurements and covariates make the model's *coordinates*: `reals_of`, and the logarithms of
+    the tables that covariates drive. Their gradient and information are further rows of counts.
 
     Attributes:
         module: The user's module.
@@ -57,8 +57,10 @@ class Custom(Family):
         origin = xp.concatenate([xp.asarray(leaf, float_type()).ravel() for leaf in leaves])
         ones, layout = np.ones(len(origin), float_type()), Layout(rows_of(model))
         family = cls(origin, model, layout, rewards, module, ones, ones[:0])
-        if scales is None or not reals_of(model):
+        if not reals_of(model):
             return family
+        if scales is None:
+            raise ValueError(NO_NUMBERS)
         least, now = {str(n): own for n, own in scales.lowest.items()}, _coordinates(model)
         lowest = {n: np.minimum(least.get(n.partition("/")[2], -np.inf), now[n]) for n in now}
         errors = {name: np.ones_like(now[name]) for name in now} | unit_errors(model, scales)
@@ -181,7 +183,7 @@ class Custom(Family):
         return jnp.where(self._valid(parameters), parameters, fallback)
 
     def _valid(self, parameters: Vector) -> Bool[Array, ""]:
-        """A user's parameters may leave the simplex, where a "likelihood" can exceed any real one."""
+        """A user's parameters may leave the simplex, where a score can exceed any real one."""
         rows, bounded = self.probabilities(parameters), self.coordinates(parameters) >= self.lowest
         return (rows >= 0).all() & (jnp.abs(totals(rows) - 1) < 1e-3).all() & bounded.all()
 

@@ -12,7 +12,7 @@ from omle_jax.base.arrays import namespace, replaced
 from omle_jax.base.checks import check_count, check_distributions, check_memory
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.custom import Custom
-from omle_jax.families.numeric import Numeric, Scales
+from omle_jax.families.numeric import NO_NUMBERS, Numeric, Scales
 from omle_jax.families.tabular import Tabular
 from omle_jax.model.core import emitting
 from omle_jax.model.family import SoftmaxFamily, all_free, blank_model
@@ -90,7 +90,7 @@ def around(
         layout = layout_of(model, free)
         return Tabular(layout.pack(rows_of(model)), model, layout, spaces.rewards)
     if scales is None:
-        raise ValueError("a learner's family can have neither measurements nor covariates")
+        raise ValueError(NO_NUMBERS)
     return Numeric.of(model, spaces.rewards, jax.device_get(free or all_free(model)), scales)
 
 

@@ -23,6 +23,7 @@ from omle_jax.model.parameters import TINY, Matrix, Tables, kinds_of, layout_of,
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Covariate
 
+NO_NUMBERS = "a learner's family can have neither measurements nor covariates"
 _NO_DATA = 1e-6  # expected steps, below which a row keeps its parameters
 _RIDGE = 1e-4  # of the information, so that Newton's step exists where covariates are collinear
 

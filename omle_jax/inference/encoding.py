@@ -324,9 +324,10 @@ class _Encoder:
         names, columns = [covariate.name for covariate in own], []
         for name, levels, _ in wanted:
             if name not in names or (levels is None) != (own[names.index(name)].levels is None):
+                what = "labels" if levels else "numbers"
                 raise ValueError(
-                    f"the model needs the covariate {name!r}, as {'labels' if levels else 'numbers'}"
-                    f", and the episodes have {show(names)}; read them with like=model"
+                    f"the model needs the covariate {name!r}, as {what}, and the episodes have "
+                    f"{show(names)}; read them with like=model"
                 )
             column, theirs = self.columns.covariates[..., names.index(name)], own[names.index(name)]
             if levels is not None:

@@ -55,7 +55,7 @@ def filter_beliefs(
     Rows are 0 past an episode's end, and from an observation that the model rules out. Like its
     kin it has a gradient, and takes `log_emissions` as `log_likelihood` does.
     """
-    return _each(_filtered, model, data, log_emissions)
+    return _each(filtered, model, data, log_emissions)
 
 
 def smooth_beliefs(
@@ -66,7 +66,7 @@ def smooth_beliefs(
     With `pairs`, P(states at t and t + 1 | the whole episode), as `[N, L, S, S]`. Rows are 0 past
     an episode's end, and throughout an episode that the model rules out.
     """
-    return _each(_smoothed_pairs if pairs else _smoothed, model, data, log_emissions)
+    return _each(_smoothed_pairs if pairs else smoothed, model, data, log_emissions)
 
 
 def viterbi(
@@ -76,7 +76,7 @@ def viterbi(
 
     It is -1 past an episode's end, and throughout an episode that the model rules out.
     """
-    return _each(_likeliest, model, data, log_emissions)
+    return _each(likeliest, model, data, log_emissions)
 
 
 def predict(model: POMDP, data: Episodes) -> Any:
@@ -184,7 +184,7 @@ class Chain:
         return jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), found[0], later)
 
     def moves(self, beliefs: Float[AnyArray, "L S N"]) -> Float[AnyArray, "N L #S S"]:
-        """The chance of each move after these beliefs; of each arrival, if that is all that shows."""
+        """The chance of each move after these beliefs, or of each arrival if only that shows."""
         moves = self.tables.transition
         moves = moves[self.steps[None] % len(moves), self.coded.actions]
         moves = moves * beliefs.transpose(2, 0, 1)[..., None]
@@ -215,11 +215,12 @@ class Chain:
 def _each(function: Callable[[Chain], Any], model: POMDP, data: Any, log_emissions: Any) -> Any:
     check_model(model)
     model = emitting(model)
-    return _compiled(function, model, encode(data, model, log_emissions))
+    return over_episodes(function, model, encode(data, model, log_emissions))
 
 
 @quick_jit
-def _compiled(function: Callable[[Chain], Any], model: POMDP, coded: Coded) -> Any:
+def over_episodes(function: Callable[[Chain], Any], model: POMDP, coded: Coded) -> Any:
+    """What `function` gives for a `Chain` of the episodes, worked out in blocks."""
     (count, length), cut = coded.actions.shape, slice(None)
     if length == 0:  # a step of padding, since an empty axis cannot be indexed
         symbols, actions, numbers = jax.tree.map(
@@ -235,7 +236,8 @@ def _compiled(function: Callable[[Chain], Any], model: POMDP, coded: Coded) -> A
     return block(coded) if count <= size else joined(jax.lax.map(block, split(coded, size)), count)
 
 
-def _filtered(chain: Chain) -> Array:
+def filtered(chain: Chain) -> Array:
+    """`filter_beliefs`."""
     return chain.beliefs().probabilities.transpose(2, 0, 1) * chain.inside[..., None]
 
 
@@ -253,7 +255,8 @@ def _backward(chain: Chain, pairs: bool) -> Array:
     return jnp.moveaxis(found if pairs else jnp.concatenate([found, last[None]]), -1, 0)
 
 
-def _smoothed(chain: Chain) -> Array:
+def smoothed(chain: Chain) -> Array:
+    """`smooth_beliefs`."""
     return _backward(chain, pairs=False) * chain.inside[..., None]
 
 
@@ -261,7 +264,9 @@ def _smoothed_pairs(chain: Chain) -> Array:
     return _backward(chain, pairs=True) * chain.inside[:, 1:, None, None]
 
 
-def _likeliest(chain: Chain) -> Array:
+def likeliest(chain: Chain) -> Array:
+    """`viterbi`."""
+
     def forward(scores: Array, step: Array) -> tuple[Array, Array]:
         # Scores are kept near 0, or float32 would lose their differences in a long episode.
         moves, seen = chain.step(step)

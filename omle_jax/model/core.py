@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import in_two_parts, is_traced, namespace, replaced
+from omle_jax.base.checks import check_count
 from omle_jax.model.bins import bin_labels, informative_edges, intervals
 from omle_jax.model.emissions import Emission
 from omle_jax.model.pomdp import POMDP, step_tables
@@ -153,7 +154,8 @@ def binned_spaces(model: POMDP, like: Spaces | None = None, bins: int | None = N
         return spaces
     labels = dict(spaces.channels or ())
     room = _MOST_JOINT_BINS / np.prod([float(len(own)) for own in labels.values()])
-    most = bins or int(np.clip(room ** (1 / len(spaces.measured)), 4, _MOST_BINS))
+    most = int(np.clip(room ** (1 / len(spaces.measured)), 4, _MOST_BINS))
+    most = most if bins is None else check_count("bins", bins, most=1000)
     for channel in (channel for channel in channels_of(model) if channel.measured):
         own = given.get(channel.name)
         if like is not None and (own is None or isinstance(own, Measured)):

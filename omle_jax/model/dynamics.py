@@ -1,8 +1,8 @@
 """A model reduced to what planning needs."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import numpy as np
@@ -10,10 +10,11 @@ from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import contract, is_traced, namespace, replaced
 from omle_jax.base.checks import check_discount
-from omle_jax.model.core import joint, opening_emission, stacked, step_emission, step_reward
-from omle_jax.model.policy import Horizon
+from omle_jax.model.core import binned, joint, opening_emission, stacked, step_emission, step_reward
 from omle_jax.model.pomdp import POMDP, Reward, check_model, step_tables, with_task
 from omle_jax.model.tables import Shapes, by_observation
+
+Horizon: TypeAlias = Any  # a number of actions, or `math.inf`
 
 
 class Dynamics(eqx.Module):
@@ -78,11 +79,17 @@ def planning_task(
     discount: float | None = None,
     reward: Reward | None = None,
     cost: Reward | None = None,
+    covariates: Any = None,
+    **bins: Any,
 ) -> POMDP:
-    """`with_task`, where `horizon` may be `math.inf`. The result then has no horizon."""
-    if not (isinstance(horizon, float) and horizon == math.inf):
-        return with_task(model, horizon, discount, reward, cost)
+    """`with_task`, at fixed `covariates` and with its measurements `binned`.
+
+    `horizon` may be `math.inf`. The result then has no horizon.
+    """
     check_model(model)
+    model = model.at(covariates)
+    if not (isinstance(horizon, float) and horizon == math.inf):
+        return binned(with_task(model, horizon, discount, reward, cost), **bins)
     task = with_task(model, None if model.horizon else 1, discount, reward, cost)
     for name in step_tables(task):
         raise ValueError(
@@ -94,7 +101,40 @@ def planning_task(
             "an infinite horizon needs a discount below 1, and the discount is 1; "
             "pass discount=, or a finite horizon"
         )
-    return replaced(task, horizon=None)
+    return binned(replaced(task, horizon=None), **bins)
+
+
+def mixed(models: Sequence[POMDP], weights: Sequence[float]) -> POMDP:
+    """A model that draws one of `models` before the episode, and keeps which one hidden.
+
+    They have one shape and one reward by observation, and emit their endings as symbols.
+    """
+    models = [joint(model) for model in models]
+    first, count = models[0], len(models)
+    states = first.states
+
+    def joined(name: str, axis: int, repeated: int | None = None) -> Any:
+        if getattr(first, name) is None:
+            return None
+        tables = [np.asarray(getattr(model, name)) for model in models]
+        tables = [np.repeat(t, states // t.shape[axis], axis) for t in tables]
+        table = np.concatenate(tables, axis)
+        # No move leads from one model to another, so those entries may hold anything.
+        if repeated is not None and table.shape[repeated] > 1:
+            table = np.concatenate([table] * count, repeated)
+        return table
+
+    same_model = np.kron(np.eye(count, dtype=bool), np.ones((states, states), bool))
+    initial = joined("initial", -1)
+    return replaced(
+        first,
+        initial=initial * np.repeat(weights, states).astype(initial.dtype),
+        transition=joined("transition", -2, -1) * same_model,
+        emission=joined("emission", -2, -3 if first.emission_given == "move" else None),
+        first_emission=joined("first_emission", -2),
+        hidden_reward=joined("hidden_reward", -3, -2),
+        state_labels=range(count * states),
+    )
 
 
 def _expected(transition: Any, emission: Any, paid: Any) -> Any:

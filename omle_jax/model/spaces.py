@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from omle_jax.base.arrays import is_traced, namespace
-from omle_jax.model.bins import in_bins
+from omle_jax.model.bins import bin_labels, in_bins
 
 # A `range` stands for plain indices: things that were never given labels.
 Labels = Sequence[Hashable]
@@ -39,7 +39,7 @@ class TypedLabels(tuple[Hashable, ...]):
 
 @dataclasses.dataclass(frozen=True)
 class Measured(Sequence[str]):
-    """In place of a channel's labels: it shows a number. Its one index says that it was seen."""
+    """In place of a channel's labels: it shows a number. Its one bin holds every reading."""
 
     distribution: str
 
@@ -47,7 +47,7 @@ class Measured(Sequence[str]):
         return 1
 
     def __getitem__(self, index: Any) -> Any:
-        return (self.distribution,)[index]
+        return bin_labels([])[index]
 
 
 class Covariate(NamedTuple):

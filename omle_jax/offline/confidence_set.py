@@ -1,4 +1,4 @@
-"""The confidence set of a fixed log, searched until the answer stops moving."""
+"""A fixed log's confidence set: how good a policy may be, and the cautious and optimistic ones."""
 
 import dataclasses
 import math
@@ -7,27 +7,36 @@ from typing import Any
 import jax
 import numpy as np
 
+from omle_jax.analysis.revealing import revealing
 from omle_jax.base.arrays import float_type, replaced, take
-from omle_jax.base.checks import check_concrete, check_horizon
+from omle_jax.base.checks import check_concrete, check_horizon, check_number, normal_quantile
 from omle_jax.base.compilation import quick_jit
+from omle_jax.base.display import Summarised
 from omle_jax.base.keys import generator
 from omle_jax.data.episodes import Episodes, check_episodes
-from omle_jax.families.base import Parameters
-from omle_jax.families.model_class import constrained, public_model
-from omle_jax.model.pomdp import POMDP
+from omle_jax.families.base import Family, Parameters
+from omle_jax.families.custom import Custom
+from omle_jax.families.model_class import check_class, constrained, public_model
+from omle_jax.families.numeric import Numeric
+from omle_jax.model.dynamics import Horizon, mixed
+from omle_jax.model.parameters import reals_of, rows_of, with_rows
+from omle_jax.model.policy import Policy, check_policy
+from omle_jax.model.pomdp import POMDP, EmissionGiven, Reward
 from omle_jax.model.spaces import Spaces
+from omle_jax.offline.fitting import Search
 from omle_jax.offline.log import checked_log
 from omle_jax.offline.restarts import (
     Settings,
     best_first,
-    best_fits,
     climbed,
     device_key,
     distinct,
     varied,
 )
+from omle_jax.planning.evaluation import host_value, padded_controller
+from omle_jax.planning.solver import sized_plan
 from omle_jax.search.ascent import Optimum, constrained_argmax
-from omle_jax.search.goals import Goal, Objective
+from omle_jax.search.goals import BestPolicy, FixedPolicy, Goal, Objective
 
 _argmax = quick_jit(constrained_argmax)
 
@@ -35,6 +44,7 @@ _STAGES, _STEPS = 10, 8  # replans in a search, and steps between them
 _LEAST_SEARCHES, _MOST_SEARCHES = 3, 12
 _SETTLED = 0.005  # of the distance that the value has moved from the fit's
 _LEADERS, _RANDOM = 4, 3  # of a search's starts
+_CANDIDATES, _MOST_NODES = 5, 256  # of a cautious policy
 
 
 class ConfidenceSet:
@@ -42,7 +52,7 @@ class ConfidenceSet:
 
     Args:
         caller: The public function, for messages.
-        task: `plan`'s horizon, discount, reward and cost.
+        task: `plan`'s horizon, discount, reward, cost and covariates.
         others: Further labels that the models must know: a policy's.
 
     Attributes:
@@ -56,7 +66,7 @@ class ConfidenceSet:
         caller: str,
         data: Episodes,
         key: Any,
-        task: tuple[Any, Any, Any, Any],
+        task: tuple[Any, ...],
         *,
         alpha: float = 0.0,
         window: int = 1,
@@ -66,16 +76,42 @@ class ConfidenceSet:
         instead = "log_likelihood and evaluate can be"
         check_concrete(caller, instead, data, key, task, model_class)
         check_episodes(data)
-        horizon, discount, reward, cost = task
-        log = checked_log(_widened(data, others, reward))
+        check_class(**model_class)
+        horizon, discount, reward, cost, covariates = task
+        log, self._rng = checked_log(_widened(data, others, reward)), generator(key)
         length = 0 if horizon in (None, math.inf) else check_horizon(horizon)
-        self.family = constrained(log.family(length, **model_class), alpha, window)
-        if horizon is None and self.family.template.horizon is None:
-            horizon = int(data.steps.max())
-        self.objective = Objective(self.family, horizon, discount, reward, cost)
-        self._rng, self._batch = generator(key), log.batch(self.family)
-        given = [self.family.origin] * (model_class["family"] is not None)
-        self.fits = best_fits(self.family, log, Settings(), self._rng, given).fits
+
+        def family_with(_: Any, form: Any) -> Family:
+            family = log.family(length, **model_class | {"emission_given": form})
+            objective(family)  # which refuses a bad task before any fit
+            return constrained(family, alpha, window)
+
+        def objective(family: Family) -> Objective:
+            own = horizon or family.template.horizon or int(data.steps.max())
+            return Objective(family, own, discount, reward, cost, covariates, others)
+
+        search = Search(log, Settings(), self._rng, family_with)
+        if model_class["family"] is not None:
+            found = search.run(family := family_with(None, None), [family.origin])
+        else:
+            (found,) = search.compare([model_class["states"]], log.forms(**model_class)).values()
+        self.family, self.fits, self._batch = (
+            found.family,
+            found.outcome.fits,
+            log.batch(found.family),
+        )
+        if isinstance(self.family, Numeric):
+            # Only natural gradients ascend parameters that are not probabilities.
+            model = found.fit.model
+            self.family = Custom.of(
+                found.fit.family, model, log.data.spaces.rewards, log.scales_for(model)
+            )
+            starts = np.stack([self.family.origin] * Settings.restarts)
+            self.fits = climbed(self.family, starts, self._batch, _STEPS)
+        fitted = (
+            self.family.model(self.fits.parameters[0]) if reals_of(self.family.template) else None
+        )
+        self.objective = objective(replaced(self.family, template=fitted or self.family.template))
 
     def model(self, parameters: Parameters) -> POMDP:
         """A member in the task, as the user knows it."""
@@ -84,7 +120,7 @@ class ConfidenceSet:
     def seen(self, parameters: Parameters | None = None) -> POMDP:
         """A member in the task, emitting whole symbols. Left out, the likeliest."""
         chosen = self.fits.parameters[0] if parameters is None else parameters
-        return self.objective.task(self.family.seen(chosen))
+        return self.objective.planned(self.family.seen(chosen))
 
     def extreme(self, goal: Goal, beta: float, fitted_value: float) -> Optimum:
         """The goal's largest value within `beta` of the best log-likelihood.
@@ -134,10 +170,215 @@ def _widened(data: Episodes, others: Spaces | None, reward: Any) -> Episodes:
         data = replaced(data, spaces=spaces)
     if others is None:
         return data
+    alike = (others.channels is None) == (spaces.channels is None)
     others = dataclasses.replace(
-        others if (others.channels is None) == (spaces.channels is None) else spaces,
+        others if alike and not spaces.measured else spaces,
+        covariates=spaces.covariates,
         actions=others.actions,
         rewards=spaces.rewards and (others.rewards or spaces.rewards),
         ends=False,
     )
     return data + replaced(data[:0], spaces=others)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Interval(Summarised):
+    """What `value_interval` returns, in the rewards' units.
+
+    Attributes:
+        low: The policy's smallest value found in the confidence set.
+        high: Its largest.
+        estimate: Its value in the best-fitting model.
+        level: The nominal coverage.
+    """
+
+    low: float
+    high: float
+    estimate: float
+    level: float
+
+    def _facts(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Cautious(Summarised):
+    """What `cautious` returns.
+
+    Attributes:
+        policy: The candidate whose smallest value over the confidence set was largest.
+        value: That smallest value.
+        model: The model in which the policy has it.
+    """
+
+    policy: Policy
+    value: float
+    model: POMDP
+
+    def _facts(self) -> dict[str, Any]:
+        return {"worst-case value": self.value, "horizon": self.policy.horizon}
+
+
+def value_interval(
+    data: Episodes,
+    policy: Policy,
+    *,
+    key: jax.Array,
+    states: int | None = None,
+    level: float = 0.95,
+    stationary: bool = True,
+    emission_given: EmissionGiven | None = None,
+    family: Any = None,
+    horizon: Horizon | None = None,
+    discount: float | None = None,
+    reward: Reward | None = None,
+    cost: Reward | None = None,
+    covariates: Any = None,
+) -> Interval:
+    """A profile-likelihood interval for the expected return of `policy`, from a log.
+
+    Its ends are the policy's extreme values over the models within χ²₁(level) / 2 nats of the best
+    fit. Coverage is approximate, and assumes that the model class is right, that the logged actions
+    depended only on what was logged, and that the policy was not chosen on these episodes. The
+    model class is given as for `fit`, and the task as for `plan`; `horizon` defaults to the
+    policy's, which may be `math.inf`.
+    """
+    check_concrete("value_interval", "evaluate can be", policy, level)
+    beta = normal_quantile(level) ** 2 / 2
+    check_policy(policy, horizon or 1)
+    task = policy.horizon if horizon is None else horizon, discount, reward, cost, covariates
+    allowed = ConfidenceSet(
+        "value_interval", data, key, task, others=policy.spaces,
+        states=states, stationary=stationary, emission_given=emission_given, family=family,
+    )  # fmt: skip
+    reference = -np.inf
+    # Both ends must be measured from one best fit, so a better one starts them again.
+    for _ in range(3):
+        if allowed.fits.log_likelihood[0] <= reference + 0.1 * beta:
+            break
+        reference = allowed.fits.log_likelihood[0]
+        low, high = (_extreme(allowed, policy, beta, sign)[0] for sign in (-1, 1))
+    estimate = host_value(allowed.seen(), policy)
+    return Interval(min(low, estimate), max(high, estimate), estimate, level)
+
+
+def cautious(
+    data: Episodes,
+    *,
+    key: jax.Array,
+    states: int | None = None,
+    level: float = 0.95,
+    stationary: bool = True,
+    emission_given: EmissionGiven | None = None,
+    family: Any = None,
+    horizon: Horizon | None = None,
+    discount: float | None = None,
+    reward: Reward | None = None,
+    cost: Reward | None = None,
+    covariates: Any = None,
+) -> Cautious:
+    """A policy for a fixed log that avoids what the log says little about.
+
+    It approximates the policy whose smallest value over `value_interval`'s confidence set is
+    largest. The first candidate is the best fit's plan; each next one is planned against the
+    models that were worst for those before it. The policy is chosen on these episodes, so `value`
+    is not a confidence bound at `level`. The arguments are `value_interval`'s; `horizon` defaults
+    to the longest episode's, and may be `math.inf`.
+    """
+    beta = normal_quantile(level) ** 2 / 2
+    allowed = ConfidenceSet(
+        "cautious", data, key, (horizon, discount, reward, cost, covariates),
+        states=states, stationary=stationary, emission_given=emission_given, family=family,
+    )  # fmt: skip
+    policy, worst_cases, candidates = sized_plan(allowed.seen()).policy, [], []
+    for _ in range(_CANDIDATES):
+        value, parameters = _extreme(allowed, policy, beta, -1)
+        candidates.append(Cautious(policy, value, allowed.model(parameters)))
+        worst_cases.append(allowed.seen(parameters))
+        planned = sized_plan(mixed(worst_cases, [1 / len(worst_cases)] * len(worst_cases)))
+        # No policy's worst case beats the best mean over these models.
+        if planned.value <= max(c.value for c in candidates) + 1e-3 * allowed.objective.scale:
+            break
+        policy = planned.policy
+        if policy.horizon == math.inf and policy.nodes > _MOST_NODES:
+            # Telling the models apart for ever takes too many nodes, so plan for their mean.
+            mean = jax.tree.map(lambda *tables: np.mean(tables, 0), *map(rows_of, worst_cases))
+            policy = sized_plan(with_rows(worst_cases[0], mean)).policy
+    return max(candidates, key=lambda candidate: candidate.value)
+
+
+def _extreme(
+    allowed: ConfidenceSet, policy: Policy, beta: float, sign: int
+) -> tuple[float, Parameters]:
+    """The policy's largest or, by `sign`, smallest value, and the model that gives it."""
+    fitted, objective = allowed.seen(), allowed.objective
+    goal = FixedPolicy(
+        objective, padded_controller(policy, fitted, 16), np.asarray(sign, float_type())
+    )
+    found = allowed.extreme(
+        goal, beta, sign * objective.in_mapped_units(host_value(fitted, policy))
+    )
+    return host_value(allowed.seen(found.parameters), policy), found.parameters
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Optimistic(Summarised):
+    """What `optimistic` returns.
+
+    Attributes:
+        model: A model that was verified to lie in the confidence set.
+        policy: Its plan.
+        value: That policy's exact expected return in that model.
+        gap: How far the model's log-likelihood is below the best found, in nats; at most `beta`.
+        sigma: The model's revealing strength; at least `alpha`.
+    """
+
+    model: POMDP
+    policy: Policy
+    value: float
+    gap: float
+    sigma: float
+
+    def _facts(self) -> dict[str, Any]:
+        return {"value": self.value, "likelihood gap": self.gap, "sigma": self.sigma}
+
+
+def optimistic(
+    data: Episodes,
+    *,
+    beta: float,
+    key: jax.Array,
+    states: int | None = None,
+    alpha: float = 0.0,
+    window: int = 1,
+    stationary: bool = True,
+    emission_given: EmissionGiven | None = None,
+    family: Any = None,
+    horizon: int | None = None,
+    discount: float | None = None,
+    reward: Reward | None = None,
+    cost: Reward | None = None,
+    covariates: Any = None,
+) -> Optimistic:
+    """The model of highest value found in a log's confidence set, and its plan.
+
+    The set holds the `alpha`-revealing models whose log-likelihood is within `beta` nats of the
+    best such model's. The log is fitted from scratch, and the search is repeated until the value
+    stops rising. It is local, so its value is a lower bound on the true maximum. This is eq. 3 of
+    Liu et al. alone: a round of `OMLE` searches once, from its last round's models, and hedges its
+    plan. The model class is given as for `fit`, and the task as for `plan`; `horizon` must be
+    finite, and defaults to the longest episode's.
+    """
+    beta = check_number("beta", beta)
+    if horizon == math.inf:
+        raise ValueError("optimistic needs a finite horizon; pass horizon=, the number of actions")
+    allowed = ConfidenceSet(
+        "optimistic", data, key, (horizon, discount, reward, cost, covariates), alpha=alpha, window=window,
+        states=states, stationary=stationary, emission_given=emission_given, family=family,
+    )  # fmt: skip
+    fitted_value = allowed.objective.in_mapped_units(sized_plan(allowed.seen()).value)
+    found = allowed.extreme(BestPolicy(allowed.objective), beta, fitted_value)
+    planned, model = sized_plan(allowed.seen(found.parameters)), allowed.model(found.parameters)
+    gap = float(found.reference - found.score)
+    sigma = revealing(allowed.seen(found.parameters) if reals_of(model) else model, window)
+    return Optimistic(model, planned.policy, planned.value, gap, sigma)

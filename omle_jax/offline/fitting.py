@@ -291,9 +291,13 @@ class Search:
                 )
                 starts = [_split(smaller, state, family, self.rng) for state in order.tolist()]
             found[size] = self.run(family, starts)
-            if sizes is None and (best := self.best(found.values())) is not found[size]:
-                if not best.wants_states or size >= best.fit.model.states + _LOOK_AHEAD:
-                    break
+            best = self.best(found.values())
+            if (
+                sizes is None
+                and best is not found[size]
+                and (size >= best.fit.model.states + _LOOK_AHEAD or not best.wants_states)
+            ):
+                break
         return found
 
 

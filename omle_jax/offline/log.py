@@ -68,7 +68,7 @@ class Log:
         return self.scales_for(None)
 
     def scales_for(self, model: POMDP | None) -> Scales:
-        """The same for a model's own measurements. Processes all take those of the first's sample."""
+        """The same for a model's own measurements. All processes take the first one's."""
         data = self.counted()
         if model is not None:
             encode(data[:1], emitting(model, data.spaces.rewards))  # which says if they differ

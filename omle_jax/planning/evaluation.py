@@ -42,26 +42,28 @@ def evaluate(
     discount: float | None = None,
     reward: Reward | None = None,
     cost: Reward | None = None,
+    covariates: Any = None,
 ) -> Float[Array, ""]:
     """The exact expected return of `policy` in `model`, in the rewards' units.
 
     It works under `jit`, `vmap` and `grad`. The policy may come from any model with the same
     spaces. `horizon`, `discount`, `reward` and `cost` override the model's; a model with no
-    horizon takes the policy's, which may be `math.inf`.
+    horizon takes the policy's, which may be `math.inf`. `covariates` are as for `plan`.
     """
     check_model(model)
     check_policy(policy, 1)
     if horizon is None and model.horizon is None:
         horizon = policy.horizon
-    task = planning_task(model, horizon, discount, reward, cost)
+    model = model.at(covariates)
+    task = planning_task(model, horizon, discount, reward, cost, like=policy.spaces)
     read = policy.spaces.rewards
     if read is None or model.hidden_reward is None:
         return jnp.asarray(_value(task, task, policy), float_type())
     # The policy reads the hidden rewards as symbols, even where `reward` replaces what is paid.
     if policy.spaces.open_rewards and not is_traced(model):
         read = learner_spaces(model).rewards
-    shown = emitting(planning_task(model, task.horizon or math.inf, task.discount), read)
-    return jnp.asarray(_value(shown, task, policy), float_type())
+    shown = planning_task(model, task.horizon or math.inf, task.discount, like=policy.spaces)
+    return jnp.asarray(_value(emitting(shown, read), task, policy), float_type())
 
 
 class Controller(NamedTuple):

@@ -84,6 +84,8 @@ def plan(
     tolerance: float = 1e-5,
     seconds: float | Literal["auto"] | None = "auto",
     beliefs: int | None = None,
+    covariates: Any = None,
+    bins: int | None = None,
     watch: Callable[[float, float], None] | None = None,
 ) -> Plan:
     """`run.searches.plan` without its progress bar.
@@ -95,7 +97,7 @@ def plan(
     check_model(model)
     if horizon is None and goes_on_for_ever(model, discount, reward):
         horizon = math.inf
-    model = planning_task(model, horizon, discount, reward, cost)
+    model = planning_task(model, horizon, discount, reward, cost, covariates, bins=bins)
     check_concrete("plan", "plan outside, then use evaluate", model)
     tolerance, budget = check_number("tolerance", tolerance), time_budget(model, seconds)
     widest, memory = size_budget(model, beliefs)

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from omle_jax.model.policy import Horizon
 from omle_jax.model.pomdp import POMDP, Reward
-from omle_jax.offline import fitting, intervals, optimism
+from omle_jax.offline import confidence_set, fitting
 from omle_jax.planning import solver
 from omle_jax.run.progress import check_show, progress_bar
 
@@ -33,6 +33,8 @@ def plan(
     tolerance: float = 1e-5,
     seconds: float | Literal["auto"] | None = "auto",
     beliefs: int | None = None,
+    covariates: Any = None,
+    bins: int | None = None,
     progress: bool | None = None,
 ) -> solver.Plan:
     """The best policy found for `model`, with its exact value and an upper bound on the optimum.
@@ -53,13 +55,17 @@ def plan(
             None turns the clock off, and the same call then always gives the same plan.
         beliefs: The size budget: the most beliefs that a sweep draws for each step. Left out, it
             is as many as fit in about 1 GB.
+        covariates: By name, the values at which a model's covariates are held.
+        bins: The most intervals into which each measurement is cut. The policy takes a reading and
+            acts on its interval, and `upper_bound` covers the policies that see only those. Left
+            out, 32, or fewer beside other channels.
         progress: Whether to show the bounds as they close. Left out, a call that takes over two
             seconds shows them in a terminal or a notebook.
     """
     with _late_bar("Planning", progress) as note:
         return solver.plan(
             model, horizon=horizon, discount=discount, reward=reward, cost=cost,
-            tolerance=tolerance, seconds=seconds, beliefs=beliefs,
+            tolerance=tolerance, seconds=seconds, beliefs=beliefs, covariates=covariates, bins=bins,
             watch=lambda value, bound: note(f"value {value:.6g}, upper bound {bound:.6g}"),
         )  # fmt: skip
 
@@ -102,6 +108,6 @@ def _with_progress(function: Callable[..., Result], description: str) -> Callabl
 
 
 choose_states = _with_progress(fitting.choose_states, "Fitting each size")
-optimistic = _with_progress(optimism.optimistic, "Searching the confidence set")
-value_interval = _with_progress(intervals.value_interval, "Searching the confidence set")
-cautious = _with_progress(intervals.cautious, "Searching the confidence set")
+optimistic = _with_progress(confidence_set.optimistic, "Searching the confidence set")
+value_interval = _with_progress(confidence_set.value_interval, "Searching the confidence set")
+cautious = _with_progress(confidence_set.cautious, "Searching the confidence set")

@@ -10,9 +10,10 @@ from jaxtyping import Array, Float
 
 from omle_jax.base.arrays import AnyArray, namespace, replaced
 from omle_jax.families.base import Family, Parameters
-from omle_jax.model.core import joint, step_reward
+from omle_jax.model.core import binned, joint, step_reward
 from omle_jax.model.dynamics import Dynamics, dynamics, planning_task
-from omle_jax.model.pomdp import POMDP, shortened
+from omle_jax.model.pomdp import POMDP, shortened, with_task
+from omle_jax.model.spaces import Spaces, as_label
 from omle_jax.planning.evaluation import Controller, controller_value
 from omle_jax.planning.point_based import AlphaVectors, no_vectors, replan, softened
 
@@ -27,7 +28,8 @@ class Objective(eqx.Module):
 
     Args:
         family: The models.
-        horizon, discount, reward, cost: As for `plan`, in place of the models' own.
+        horizon, discount, reward, cost, covariates: As for `plan`, in place of the models' own.
+        like: A policy's spaces, whose bins cut the measurements. Left out, those of the template.
 
     Attributes:
         changes: The checked rewards and costs that replace a model's own.
@@ -42,6 +44,8 @@ class Objective(eqx.Module):
     scale: Float[AnyArray, ""]
     ends: bool = eqx.field(static=True)
     first_pays: bool = eqx.field(static=True)
+    covariates: Any = eqx.field(static=True)
+    bins: Spaces | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -50,11 +54,21 @@ class Objective(eqx.Module):
         discount: Any = None,
         reward: Any = None,
         cost: Any = None,
+        covariates: Any = None,
+        like: Spaces | None = None,
     ) -> None:
-        model = planning_task(family.template, horizon, discount, reward, cost=cost)
+        model = planning_task(
+            family.template, horizon, discount, reward, cost, covariates, like=like
+        )
         self.horizon, self.discount = model.horizon or math.inf, model.discount
-        self.changes = {} if reward is None else {"reward": model.reward, "hidden_reward": None}
-        self.changes |= {} if cost is None else {"cost": model.cost}
+        self.covariates = covariates and tuple(
+            (n, as_label(covariates[n])) for n in covariates.keys()
+        )
+        self.bins = model.spaces if family.template.spaces.measured else None
+        self.changes = {} if cost is None else {"cost": model.cost}
+        if reward is not None:
+            own = with_task(family.template, model.horizon or 1, reward=reward).reward
+            self.changes |= {"reward": own, "hidden_reward": None}
         self.ends = model.spaces.ends or bool(model.terminal)
         self.first_pays = model.reward is not None and model.first_seen
         xp = namespace(model)
@@ -70,6 +84,10 @@ class Objective(eqx.Module):
             return model
         return replaced(shortened(model, self.horizon), horizon=self.horizon)
 
+    def planned(self, model: POMDP) -> POMDP:
+        """The same as a policy meets it: at the covariates' values, and with readings in bins."""
+        return binned(self.task(model).at(dict(self.covariates or ())), self.bins)
+
     def dynamics(self, model: POMDP) -> Dynamics:
         """The planner's view of a model that emits whole symbols, in mapped units."""
         # The planner pays 0 after an ending, so there the shift is made up for at the start.
@@ -80,7 +98,7 @@ class Objective(eqx.Module):
             # Rounded, so that a change of units does not change a run by its last digits.
             return mapped + jax.lax.stop_gradient(jnp.round(mapped * 2**20) / 2**20 - mapped)
 
-        process = dynamics(self.task(model), pay)
+        process = dynamics(self.planned(model), pay)
         lift = (shift - self.low) / self.scale * self._payments
         return replaced(process, opening_reward=process.opening_reward + lift)
 
