@@ -131,6 +131,22 @@ def test_joining_matches_labels_by_value():
     assert both.spaces.rewards == (0.3, 2) and both.ids == ["x", 1000]
 
 
+def test_masks_follow_their_actions_through_slices_and_joins():
+    def masked(labels, masks):
+        plain = make([[0, 0]], [[0]], action_labels=labels)
+        parts = plain.observations, plain.actions, plain.steps, plain.endings, plain.spaces
+        return om.Episodes(*parts, masks=np.array([[masks]]))
+
+    unmasked = make([[0, 0, 0]], [[0, 1]], action_labels=["a", "b"])
+    joined = masked(["a", "b"], [True, False]) + masked(["b", "a"], [True, False]) + unmasked
+    assert joined[1:].masks.tolist() == [[[False, True], [True, True]], [[True, True]] * 2]
+    assert joined[0].trimmed().masks.tolist() == [[[True, False]]]
+
+
+def test_an_episode_may_end_at_its_first_observation():
+    assert make([[0], [0, 1]], terminated=[True, False]).terminated.tolist() == [True, False]
+
+
 def test_what_cannot_be_joined(data):
     for parts, message in [
         ([], "no episodes to join"),

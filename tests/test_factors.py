@@ -7,7 +7,7 @@ from scipy.stats import dirichlet_multinomial, kstest
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced
-from omle_jax.families.base import gamma
+from omle_jax.families.base import Statistics, gamma
 from omle_jax.families.factored import Factored
 from omle_jax.families.model_class import family_of
 from omle_jax.model.family import rows_of
@@ -18,9 +18,13 @@ TIGER = as_learner_sees(om.problems.tiger(4))
 FAMILY = Factored.of(family_of(TIGER.spaces, False, 4, states=2))
 
 
+def pooled(family, counts):
+    return family.pooled(family.origin, Statistics(counts, {}, {}, {}))
+
+
 def still_factored(structure, emission):
     family = replaced(FAMILY, structure=np.array(structure))
-    counts = family.pooled({**rows_of(TIGER), "emission": emission.astype(np.float32)})
+    counts = pooled(family, {**rows_of(TIGER), "emission": emission.astype(np.float32)})
     return jax.jit(Factored.restructured)(family, counts, 20, 50).structure.tolist()
 
 
@@ -28,7 +32,7 @@ def test_factored_rows_are_the_likeliest_product_and_the_others_are_free():
     family = replaced(FAMILY, structure=np.array([True, False, True]))
     rng = np.random.default_rng(0)
     counts = {n: rng.exponential(size=t.shape) for n, t in rows_of(family.template).items()}
-    fitted = family.model(np.asarray(family.update(family.origin, family.pooled(counts))))
+    fitted = family.model(np.asarray(family.update(family.origin, pooled(family, counts))))
     found = fitted.emission.reshape(3, 2, 2, 2, 3)
     c = counts["emission"].reshape(found.shape)
     for a, s, t, o, r in itertools.product(*map(range, found.shape)):
@@ -51,7 +55,7 @@ def test_an_emission_row_borrows_from_its_like_until_its_own_counts_dissent():
 
     def last_row(own):
         emission = np.float32([[900, 100]] * 3 + [own])[:, None]
-        counts = family.pooled({**rows_of(family.template), "emission": emission})
+        counts = pooled(family, {**rows_of(family.template), "emission": emission})
         return family.model(np.asarray(family.update(family.origin, counts))).emission[-1, 0]
 
     np.testing.assert_allclose(last_row([0, 0]), [0.9, 0.1], atol=1e-3)

@@ -122,7 +122,8 @@ def test_weights_count_episodes_and_a_prior_adds_counts():
     np.testing.assert_allclose(result.model.emission, [[0.6, 0.2, 0.2]], atol=1e-5)
     assert result.log_likelihood == pytest.approx(6 * np.log(0.6) + 2 * np.log(0.2), rel=1e-5)
     chosen = om.choose_states(data, states=[1], key=KEY, weights=[3, 1, 0])
-    right = 2 * np.log(8) - 2 * (6 * np.log(0.75) + 2 * np.log(0.25))
+    # The symbol that only an episode of weight 0 shows is no parameter.
+    right = np.log(8) - 2 * (6 * np.log(0.75) + 2 * np.log(0.25))
     assert chosen.scores[1] == pytest.approx(right, rel=1e-5)
 
 
@@ -200,6 +201,33 @@ def test_without_states_the_number_is_found(fitted):
 def test_the_status_says_when_more_states_are_wanted(fitted):
     assert "more states" in om.fit(DATA, states=1, key=KEY).status
     assert "more states" not in fitted.status
+
+
+def test_emissions_depend_on_the_action_where_the_evidence_says_so(fitted):
+    assert fitted.model.emission_given == "state"
+    clear = np.asarray(TRUTH.emission)
+    flipped = om.POMDP(
+        TRUTH.initial, [[[0.95, 0.05], [0.05, 0.95]]] * 2, [clear, clear[::-1]],
+        emission_given="action", first_emission=clear, horizon=8,
+    )  # fmt: skip
+    data = om.simulate(flipped, episodes=400, key=KEY)
+    found = om.fit(data, states=2, key=KEY)
+    assert found.model.emission_given == "action"
+    assert found.log_likelihood >= score(flipped, data)
+
+
+def test_only_what_the_episodes_inform_is_counted(fitted):
+    seen, taken = DATA.observations, DATA.actions
+    more = om.Episodes.from_sequences(seen, taken, observation_labels=9, action_labels=3)
+    assert om.fit(more, states=2, key=KEY).bic == pytest.approx(fitted.bic, abs=0.05)
+    single = om.Episodes.from_sequences(list(seen[:, :1]))
+    assert om.fit(single, states=2, key=KEY).free_parameters == 1 + 2 * 2
+
+
+def test_an_impossible_episode_is_named_by_its_id():
+    data = om.Episodes.from_sequences([[0, 1], [1, 0]], ids=["ann", "bo"])
+    with pytest.raises(ValueError, match="gives episode 'bo' probability 0"):
+        om.fit(data, start=om.POMDP([1, 0], [[[0.5, 0.5], [0, 1]]], np.eye(2)), key=KEY)
 
 
 def test_fitting_cannot_be_traced():

@@ -217,6 +217,20 @@ def test_a_symbol_out_of_range_names_episode_and_step():
         om.log_likelihood(random_model(0), data[:0])
 
 
+def test_a_model_that_found_its_symbols_reads_new_ones_as_its_policy_does():
+    closed = om.POMDP(
+        [1], [[[1]]], [[0.1, 0.2, 0.3, 0.4]], reward_values=[0, 1], observation_labels=["a", "b"]
+    )
+    spaces = dataclasses.replace(closed.spaces, open_observations=True, open_rewards=True)
+    data = om.Episodes.from_sequences(
+        [[0, 1, 2]], rewards=[[0.9, 0.2]], observation_labels=list("bac"), ids=["x"]
+    )
+    found = om.log_likelihood(replaced(closed, spaces=spaces), data)
+    np.testing.assert_allclose(np.exp(found), 0.7 * 0.2 * (0.1 + 0.3), rtol=1e-5)
+    with pytest.raises(ValueError, match="episode 'x', step 2: observation 'c'"):
+        om.log_likelihood(closed, data)
+
+
 def test_a_softmax_family_is_trained_by_its_logits():
     family = om.SoftmaxFamily(random_model(0), known={"emission": True})
     data = om.Episodes.from_sequences(*ragged(0, family()))

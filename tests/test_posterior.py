@@ -126,3 +126,45 @@ def test_channels_with_blanks_match_the_oracle():
         ):
             live = om.update_belief(model, live, action, [None if o < 0 else o for o in seen])
             np.testing.assert_allclose(live, belief, atol=1e-6)
+
+
+def test_a_forecast_is_the_prediction_of_unobserved_steps():
+    model = random_model(0, form="action", horizon=3)
+    data = om.Episodes.from_sequences([[0, 2], [1]], [[1], []], ids=["a", "b"])
+    table = om.forecast(model, data, steps=2, actions=[0, 1])
+    assert table[["episode", "ahead"]].values.tolist() == [["a", 1], ["a", 2], ["b", 1], ["b", 2]]
+    for rows, seen, taken in (table[:2], [0, 2], [1]), (table[2:], [1], []):
+        joint = path_probabilities(model, [*seen, -1, -1], [*taken, 0, 1])
+        right = [marginal(joint, len(seen) + ahead) for ahead in (0, 1)]
+        np.testing.assert_allclose(rows[["p_0", "p_1", "p_2"]], right, atol=1e-5)
+        shown = path_probabilities(model, [*seen, -1, 2], [*taken, 0, 1]).sum() / joint.sum()
+        assert rows["p_observation=2"].iloc[1] == pytest.approx(shown, abs=1e-5)
+    with pytest.raises(ValueError, match="episode 'a' would reach 4 actions"):
+        om.forecast(model, data, steps=3, actions=[0, 0, 0])
+    with pytest.raises(ValueError, match="actions must list"):
+        om.forecast(model, data)
+
+
+def test_a_forecast_leaves_out_those_who_ended_and_gives_the_chance_of_it():
+    model = om.POMDP([1], [[[1]]], [[0.8, 0.2]], ends=True)
+    table = om.forecast(model, om.Episodes.from_sequences([[0, 0]] * 2, terminated=[1, 0]), steps=2)
+    assert table.episode.tolist() == [1, 1]
+    np.testing.assert_allclose(table.p_ended, [0.2, 0.36], atol=1e-6)
+
+
+def test_the_long_run_of_a_chain_and_of_a_policy():
+    cycle = om.POMDP([1, 0], [[[0, 1], [1, 0]]], np.eye(2))
+    np.testing.assert_allclose(om.stationary(cycle), [0.5, 0.5], atol=1e-5)
+    forked = om.POMDP([1, 0, 0], [[[0.5, 0.1, 0.4], [0, 1, 0], [1, 0, 0]]], np.eye(3), terminal=[2])
+    np.testing.assert_allclose(om.stationary(forked), [0, 0.2, 0.8], atol=1e-5)
+    # A worn machine is seen at once, and mended.
+    moves = [[[0.9, 0.1], [0, 1]], [[1, 0], [1, 0]]]
+    machine = om.POMDP([1, 0], moves, np.eye(2), [1, 0], discount=0.9, cost=[0, 0.5])
+    policy = om.plan(machine, seconds=None).policy
+    np.testing.assert_allclose(om.stationary(machine, policy), [10 / 11, 1 / 11], atol=1e-5)
+    uniform = om.Policy.uniform(machine.spaces, 3)
+    np.testing.assert_allclose(om.stationary(machine, uniform), [10 / 11, 1 / 11], atol=1e-5)
+    with pytest.raises(ValueError, match="pass the policy"):
+        om.stationary(machine)
+    with pytest.raises(ValueError, match="stops at its horizon"):
+        om.stationary(machine, om.plan(machine, horizon=4).policy)

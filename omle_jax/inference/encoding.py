@@ -108,7 +108,7 @@ def kernel_inputs(process: Process, coded: Coded) -> tuple[Tables, Coded]:
         rows = rows_by_step(effects, "transition", tables.transition[0], terms, taken)
         emission = tables.emission if tables.emission.shape[1] == 1 else tables.emission[:, taken]
         tables = replaced(tables, transition=xp.moveaxis(rows, -1, 0)[None], emission=emission)
-        coded = replaced(coded, actions=np.arange(len(taken), dtype=np.int32).reshape(count, -1))
+        coded = replaced(coded, actions=xp.arange(len(taken), dtype=np.int32).reshape(count, -1))
     if evidence:
         total = xp.broadcast_to(sum(evidence[1:], evidence[0]), (states, count, length + 1))
         tables = replaced(tables, evidence=total.astype(tables.initial.dtype))

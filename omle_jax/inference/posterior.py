@@ -108,11 +108,11 @@ def filter_step(belief: Belief, moves: AnyArray, seen: AnyArray) -> Belief:
     xp = namespace(belief, moves, seen)
     level, origins = _origins(belief, moves)
     fraction = logarithm(summed(origins, 0)) + (seen - _level(seen))
-    level = level - _level(level + fraction)
-    total = summed(xp.exp(level + fraction), 0)[None]
-    fraction = fraction - xp.log(xp.where(total > 0, total, 1))
     whole = _level(fraction[None])[0]
-    return Belief(level + whole, fraction - whole)
+    whole, fraction = level + whole, fraction - whole
+    whole = whole - _level(whole + fraction)
+    total = summed(xp.exp(whole + fraction), 0)[None]
+    return Belief(whole, fraction - xp.log(xp.where(total > 0, total, 1)))
 
 
 def _origins(belief: Belief, moves: AnyArray) -> tuple[AnyArray, AnyArray]:

@@ -56,7 +56,7 @@ def _in_quartiles(model: POMDP, data: Episodes) -> tuple[POMDP, Episodes]:
         return model, data
     labels, columns = dict(data.spaces.channels or ()), data.padded()
     for name, values in zip(data.spaces.measured, columns.measurements.T, strict=True):
-        values = np.append(values[~np.isnan(values)], [0] * np.isnan(values).all())
+        values = 0 if np.isnan(values).all() else values[~np.isnan(values)]
         labels[name] = bin_labels(np.unique(np.quantile(values, [0.25, 0.5, 0.75])))
     bins = dataclasses.replace(data.spaces, channels=tuple(labels.items()))
     seen = bin_indices(columns.observations, columns.measurements, data.spaces, bins)

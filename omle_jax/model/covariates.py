@@ -89,7 +89,7 @@ def shifted_rows(table: AnyArray, log_odds: AnyArray, axis: int = -1) -> AnyArra
     xp = namespace(table, log_odds)
     top = xp.where(table > 0, log_odds, -np.inf).max(axis, keepdims=True)
     below = log_odds - (jax.lax.stop_gradient(top) if is_traced(top) else top)
-    weights = table * xp.exp(xp.where(below > 0, 0, xp.maximum(below, _LEAST_LOG_ODDS)))
+    weights = table * xp.exp(xp.where(table > 0, xp.maximum(below, _LEAST_LOG_ODDS), 0))
     return weights / weights.sum(axis, keepdims=True)
 
 

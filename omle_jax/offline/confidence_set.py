@@ -373,8 +373,9 @@ def optimistic(
     if horizon == math.inf:
         raise ValueError("optimistic needs a finite horizon; pass horizon=, the number of actions")
     allowed = ConfidenceSet(
-        "optimistic", data, key, (horizon, discount, reward, cost, covariates), alpha=alpha, window=window,
-        states=states, stationary=stationary, emission_given=emission_given, family=family,
+        "optimistic", data, key, (horizon, discount, reward, cost, covariates), alpha=alpha,
+        window=window, states=states, stationary=stationary, emission_given=emission_given,
+        family=family,
     )  # fmt: skip
     fitted_value = allowed.objective.in_mapped_units(sized_plan(allowed.seen()).value)
     found = allowed.extreme(BestPolicy(allowed.objective), beta, fitted_value)

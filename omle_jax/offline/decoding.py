@@ -278,7 +278,7 @@ def _warn_if_ruled_out(data: Episodes, episodes: np.ndarray) -> None:
 def decoded_states(
     model: POMDP, data: Episodes, path: bool, given: str = "episode"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The state and `[S]` probabilities of each of `data.rows()`; -1 and NaN if it is ruled out."""
+    """The state and `[S]` probabilities of each of `data.rows()`; -1 and NaN if ruled out."""
     check_concrete("decode", "use filter_beliefs, smooth_beliefs or viterbi", model, data)
     check_model(model)
     check_episodes(data)
@@ -307,7 +307,7 @@ def decoded_states(
 
 
 def logged_steps(data: Episodes) -> tuple[np.ndarray, Any]:
-    """Which of `data.rows()` the log has, and its steps for those; without one, `to_dataframe`'s."""
+    """Which of `data.rows()` the log has, and its steps for those, or else `to_dataframe`'s."""
     index = data.index
     if index.codes is not None:
         kept = index.codes >= 0

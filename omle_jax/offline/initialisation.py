@@ -124,9 +124,7 @@ def _features(
     own = vectors[codes].sum(0)
     for column, rank in zip(np.moveaxis(values, -1, 0), np.moveaxis(ranks, -1, 0), strict=True):
         # A reading, with its outliers drawn in, and its distance from the middle, for the scale.
-        low, high = np.quantile(
-            np.append(column[rank >= 0], [0] * np.isnan(rank).all()), [0.01, 0.99]
-        )
+        low, high = np.quantile(column[rank >= 0] if (rank >= 0).any() else 0, [0.01, 0.99])
         level = np.clip((column - low) / (high - low or 1), -0.2, 1.2) - 0.5
         parts = 2 * level, 3 * rng.random() ** 2 * (np.abs(rank - 0.5) - 0.25)
         own = np.concatenate([own, np.nan_to_num(np.stack(parts, -1))], -1, dtype=np.float32)

@@ -21,7 +21,7 @@ from omle_jax.inference.batch import Batch, episode_batch
 from omle_jax.inference.encoding import encode
 from omle_jax.model.core import emitting
 from omle_jax.model.family import by_table
-from omle_jax.model.parameters import rows_of
+from omle_jax.model.parameters import reals_of, rows_of
 from omle_jax.model.pomdp import POMDP, check_model
 
 _SHARED_ROWS = 10_000
@@ -70,7 +70,7 @@ class Log:
     def scales_for(self, model: POMDP | None) -> Scales:
         """The same for a model's own measurements. All processes take the first one's."""
         data = self.counted()
-        if model is not None:
+        if model is not None and (reals_of(model) or data.spaces.measured):
             encode(data[:1], emitting(model, data.spaces.rewards))  # which says if they differ
         scales = scales_of(data, model)
         if not sharding.spans_processes(self.mesh):

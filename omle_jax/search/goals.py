@@ -61,9 +61,7 @@ class Objective(eqx.Module):
             family.template, horizon, discount, reward, cost, covariates, like=like
         )
         self.horizon, self.discount = model.horizon or math.inf, model.discount
-        self.covariates = covariates and tuple(
-            (n, as_label(covariates[n])) for n in covariates.keys()
-        )
+        self.covariates = covariates and tuple((n, as_label(own)) for n, own in covariates.items())
         self.bins = model.spaces if family.template.spaces.measured else None
         self.changes = {} if cost is None else {"cost": model.cost}
         if reward is not None:
