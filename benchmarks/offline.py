@@ -9,15 +9,23 @@ python benchmarks/offline.py states                   # does a fit find the numb
 python benchmarks/offline.py channels                 # and choose_states, with five channels?
 python benchmarks/offline.py columns                  # time and memory for twenty channels
 python benchmarks/offline.py ragged                   # many short episodes and a long one
-python benchmarks/offline.py speed --table mvad.csv   # run it under each version to compare them
+python benchmarks/offline.py speed --table mvad.csv   # seconds for whole fits
+python benchmarks/offline.py published --table logs/  # speed, earthquakes and balance, ten seeds
+python benchmarks/offline.py numbers                  # do they cover means, rates and coefficients?
+python benchmarks/offline.py gaussian                 # an EM iteration beside dynamax and hmmlearn
+python benchmarks/offline.py covariate                # time and memory for ten times the rows
 """
 
 import argparse
+import multiprocessing
 import resource
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
+from timing import in_turns, timed
 
 import omle_jax as om
 
@@ -182,19 +190,166 @@ def speed(data):
             )
 
 
+def published(folder):
+    def read(name, **columns):
+        table = pd.read_csv(Path(folder) / f"{name}.csv")
+        return om.read_episodes(table.assign(row=table.index), **columns)
+
+    both = read("speed", episode="series", observation=["rt", "corr"], covariates=["Pacc"])
+    quakes = read("earthquakes", observation="n", distribution={"n": "poisson"})
+    balance = read("balance", episode="row", observation=["d1", "d2", "d3", "d4"], channels=True)
+    keys = [jax.random.key(seed) for seed in range(FIRST_SEED, FIRST_SEED + 10)]
+    for name, data, size, right in (
+        ("speed", read("speed", observation="rt"), 2, -88.731),
+        ("with the covariate", read("speed", observation="rt", covariates=["Pacc"]), 2, -44.199),
+        ("with both channels", both, 2, -248.972),
+        ("earthquakes", quakes, 2, -341.879),
+        ("earthquakes", quakes, 3, -328.527),
+        ("balance", balance, 2, -1083.036),
+    ):
+        fits = [om.fit(data, states=size, key=key, progress=False) for key in keys]
+        worst = max(abs(fit.log_likelihood - right) for fit in fits)
+        print(f"{name}, {size} states, {fits[0].free_parameters} parameters: within {worst:.4f}")
+        if data is both:
+            slopes = [
+                sorted(abs(f.coefficients.query("covariate == 'Pacc'").estimate)) for f in fits
+            ]
+            print(f"its slopes: within {np.abs(np.subtract(slopes, [9.12, 15.81])).max():.4f}")
+    for name, data in {"earthquakes": quakes, "balance": balance}.items():
+        print(name, [om.choose_states(data, states=range(1, 5), key=key).states for key in keys])
+
+
+def regimes():
+    """Two states that a measurement and a count show, and that a dose and a sex drive."""
+    return om.POMDP(
+        [0.6, 0.4],
+        [[[0.85, 0.15], [0.2, 0.8]]],
+        {"x": om.Gaussian([10, 12], [1, 1.3]), "n": om.Poisson([2, 5])},
+        slopes={
+            "transition": {"dose": [[[0, 0.08], [0, -0.05]]]},
+            "initial": {"sex": {"f": 0, "m": [0, 0.8]}},
+        },
+        origin={"dose": 50},
+    )
+
+
+def dosed(seed, episodes, horizon):
+    rng = np.random.default_rng(seed)
+    known = {
+        "dose": rng.normal(50, 10, (episodes, horizon + 1)),
+        "sex": rng.choice(["f", "m"], (episodes, 1)),
+    }
+    key = jax.random.key(seed)
+    return om.simulate(regimes(), episodes=episodes, horizon=horizon, covariates=known, key=key)
+
+
+def numbers(_):
+    right = {
+        "mean": [10, 12],
+        "scale": [1, 1.3],
+        "rate": [2, 5],
+        "dose": [0.08, -0.05],
+        "sex=m": [0.8],
+    }
+    covered = {name: [] for name in right}
+    for seed in range(FIRST_SEED, FIRST_SEED + 200):
+        data = dosed(seed, 100, 9)
+        model = om.fit(data, states=2, key=jax.random.key(seed), progress=False).model
+        table = om.parameter_intervals(om.align(model, regimes()), data)
+        table = table[table.note != "fixed"]
+        for name, values in right.items():
+            rows = table[(table.parameter == name) | (table.covariate == name)]
+            covered[name] += list((rows.low <= values) & (values <= rows.high))
+    print(*(f"{name} {np.mean(own):.1%} of {len(own)}" for name, own in covered.items()), sep=", ")
+
+
+def gaussian(_, shapes=((1000, 1000), (1, 1_000_000))):
+    """An iteration is the difference between a longer and a shorter run, for all three."""
+    from dynamax.hidden_markov_model import DiagonalGaussianHMM
+    from hmmlearn.hmm import GaussianHMM
+
+    def compared(states, count, length):
+        rng, means, key = np.random.default_rng(0), 2.0 * np.arange(states), jax.random.key(0)
+        path = (rng.random((count, length)) < 0.1).cumsum(1) % states
+        values = means[path] + rng.normal(size=path.shape)
+        first, moves = np.full(states, 1 / states), 0.5 * np.eye(states) + 0.5 / states
+        data = om.Episodes.from_sequences(values, distribution="gaussian")
+        start = om.POMDP(first, moves[None], om.Gaussian(means + 0.7, 2))
+
+        def ours(iterations):
+            found = om.fit(data, start=start, iterations=iterations, tolerance=0, key=key)
+            assert found.progress_iterations[-1] == iterations
+
+        def hmmlearn(iterations):
+            peer = GaussianHMM(states, n_iter=iterations, init_params="", implementation="scaling")
+            peer.startprob_, peer.transmat_ = first, moves
+            peer.means_, peer.covars_ = means[:, None] + 0.7, np.full((states, 1), 4.0)
+            peer.fit(values.reshape(-1, 1), [length] * count)
+
+        peer, readings = DiagonalGaussianHMM(states, 1), jax.numpy.asarray(values[..., None])
+        given, properties = peer.initialize(key, initial_probs=first, transition_matrix=moves)
+
+        @jax.jit  # its own `fit_em` would compile at every call
+        def step(own, readings):
+            found, _ = jax.vmap(lambda one: peer.e_step(own, one))(readings)
+            return peer.m_step(
+                own, properties, found, peer.initialize_m_step_state(own, properties)
+            )
+
+        def each(run, short, long):
+            seconds = in_turns([lambda n=n: timed(lambda: run(n))[1] for n in (short, long)], 3)
+            return (seconds[1] - seconds[0]) / (long - short)
+
+        own, other = each(ours, 1, 10), each(hmmlearn, 1, 2)
+        third = in_turns([lambda: timed(lambda: step(given, readings))[1]], 4)[0]
+        print(
+            f"{states} states, {count} x {length} steps: {1e3 * own:.0f} ms, hmmlearn "
+            f"{1e3 * other:.0f}, dynamax {1e3 * third:.0f}: {min(other, third) / own:.1f} times",
+            flush=True,
+        )
+
+    for shape in shapes:
+        for states in (4, 16):
+            compared(states, *shape)
+
+
+def _with_covariate(episodes):
+    data, key = dosed(FIRST_SEED, episodes, 19), jax.random.key(FIRST_SEED)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds = [timed(lambda: om.fit(data, states=2, key=key, progress=False))[1] for _ in range(2)]
+    return *seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
+
+
+def covariate(_):
+    for episodes in (500, 5000, 50_000):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:  # for a peak of its own
+            found = pool.apply(_with_covariate, [episodes])
+        print(
+            "{:,} rows: {:.1f} s, {:.1f} s once compiled, {:.0f} MB".format(20 * episodes, *found)
+        )
+
+
 PARTS = {"random": random_models} | {
     part.__name__: part
-    for part in (mvad, race, coverage, entries, states, channels, columns, ragged, speed)
-}
+    for part in (
+        mvad, race, coverage, entries, states, channels, columns, ragged, speed, published, numbers,
+        gaussian, covariate,
+    )
+}  # fmt: skip
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--table", help="the mvad log, with columns episode and observation")
+    parser.add_argument(
+        "--table", help="the mvad log, with columns episode and observation; or the logs' folder"
+    )
     options = parser.parse_args()
-    if options.part in ("mvad", "race", "speed") and not options.table:
+    if options.part in ("mvad", "race", "speed", "published") and not options.table:
         parser.error(f"{options.part} needs --table")
-    names = {"episode": "episode", "observation": "observation"}
-    PARTS[options.part](options.table and om.read_episodes(options.table, **names))
+    if options.part in ("mvad", "race", "speed"):
+        options.table = om.read_episodes(
+            options.table, episode="episode", observation="observation"
+        )
+    PARTS[options.part](options.table)

@@ -63,7 +63,7 @@ def test_each_filter_has_a_gradient_even_with_exact_zeros(function):
         model = replaced(MODEL, initial=jnp.array([1.0, 0, 0]), transition=jnp.stack([moves] * 2))
         return (function(model, DATA) ** 2).sum()
 
-    right = (output(0.61) - output(0.59)) / 0.02
+    right = float(output(0.61) - output(0.59)) / 0.02
     assert jax.grad(output)(0.6) == pytest.approx(right, rel=2e-3)
 
 
