@@ -67,7 +67,8 @@ def test_a_result_has_a_docstring_and_its_fields_are_listed(kind):
     assert has_docstring(kind)
     (row,) = re.findall(rf"^\| `{kind.__name__}` \|.*", API, re.MULTILINE)
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    assert not [field.name for field in fields if f"`{field.name}`" not in row]
+    names = [field.name for field in fields if not field.name.startswith("_")]
+    assert not [name for name in names if f"`{name}`" not in row]
 
 
 def test_every_listed_name_exists():
