@@ -11,14 +11,14 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import AnyArray, float_type, replaced, split, take
+from omle_jax.base.arrays import AnyArray, device_for, float_type, replaced, split, take
 from omle_jax.data.episodes import Episodes
 from omle_jax.inference import passes, sharding
 from omle_jax.inference.encoding import Coded, Process, encode, encode_groups, kernel_inputs
 from omle_jax.inference.tables import Tables
 from omle_jax.model.pomdp import POMDP
 
-_BLOCK_ENTRIES = 2**20  # of a block's evidence and tables by step, which then stay in the cache
+_BLOCK_ENTRIES = 2**17  # of a block's evidence and tables by step, which stay in a CPU's cache
 _MOST_ENTRIES = 2**26  # of the same, past which the models take turns
 
 
@@ -125,7 +125,8 @@ def _in_blocks(run: Callable, stack: Process, coded: Coded, weights: Array) -> A
     (count, length), (models, states) = coded.actions.shape, stack.tables.initial.shape
     by_step = stack.effects is not None and "transition" in stack.effects.slopes
     entries = (length + 1) * states * (4 * states if by_step else 1)
-    size = min(max(_BLOCK_ENTRIES // (models * entries), 8), count)
+    most = _BLOCK_ENTRIES if device_for().platform == "cpu" else _MOST_ENTRIES
+    size = min(2 ** max((most // (models * entries)).bit_length() - 1, 5), count)
 
     def block(episodes: tuple[Coded, Array]) -> Any:
         if models == 1 or models * size * entries <= _MOST_ENTRIES:

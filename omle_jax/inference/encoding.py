@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from omle_jax.base.arrays import AnyArray, float_type, is_traced, namespace, replaced, take
+from omle_jax.base.arrays import AnyArray, float_type, is_traced, namespace, replaced, summed, take
 from omle_jax.data.columns import TERMINATED, UNSEEN, Columns
 from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.inference.tables import Tables, coded_channels, tables_of
@@ -86,7 +86,8 @@ def kernel_inputs(process: Process, coded: Coded) -> tuple[Tables, Coded]:
     for place, (first, later) in enumerate(process.measurements):
         value, rest = (part[None, ..., place] for part in numbers.readings or ())
         if process.shared:
-            evidence.append(log_densities(later[0, 0, 0, :, None, None], value, rest))
+            score = log_densities if later.offset is None else _summed_at_once
+            evidence.append(score(later[0, 0, 0, :, None, None], value, rest))
             continue
         step = xp.minimum(xp.arange(length), later.shape[0] - 1)[None]
         kinds = later[step, xp.clip(coded.actions, 0, later.shape[1] - 1), 0]
@@ -120,6 +121,31 @@ def log_densities(kinds: Any, value: Any, remainder: Any) -> Any:
     xp, blank = namespace(kinds, value), value != value
     logs = kinds.log_prob(xp.where(blank, 0, value), remainder)
     return xp.where(blank, 0, logs if kinds.offset is None else logs + kinds.offset)
+
+
+@jax.custom_vjp
+def _summed_at_once(kinds: Any, value: Any, remainder: Any) -> Any:
+    """`log_densities` of `[S, 1, 1]` distributions, for a fit. Its gradient adds up terms as
+    it makes them, where JAX's own stores each and takes twice as long."""
+    return log_densities(kinds, value, remainder)
+
+
+def _sums(given: tuple, weights: Any) -> tuple:
+    leaves, tree = jax.tree.flatten(given[0])
+
+    def term(place: int) -> Any:
+        def moved(leaf: Any) -> Any:
+            kinds = jax.tree.unflatten(tree, [*leaves[:place], leaf, *leaves[place + 1 :]])
+            return log_densities(kinds, *given[1:])
+
+        terms = weights * jax.jvp(moved, (leaves[place],), (0 * leaves[place] + 1,))[1]
+        folded = summed(terms.reshape(len(terms), math.gcd(terms[0].size, 8), -1), 1)
+        return folded.sum(1)[:, None, None]
+
+    return jax.tree.unflatten(tree, list(map(term, range(len(leaves))))), None, None
+
+
+_summed_at_once.defvjp(lambda *given: (log_densities(*given), given), _sums)
 
 
 def logarithm(values: Any) -> Any:

@@ -175,24 +175,27 @@ class Chain:
         def advance(belief: Belief, step: Any) -> tuple[Belief, Belief]:
             return (belief := filter_step(belief, *self.step(step))), belief
 
-        found = [filter_step(*self.opening())]
-        if self.xp is np:
-            for step in self.steps:
-                found.append(advance(found[-1], step)[0])
-            return Belief(*map(np.stack, zip(*found, strict=True)))
-        later = jax.lax.scan(advance, found[0], self.steps)[1]
-        return jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), found[0], later)
+        first = filter_step(*self.opening())
+        later = jax.lax.scan(advance, first, self.steps)[1]
+        return jax.tree.map(lambda one, rest: jnp.concatenate([one[None], rest]), first, later)
 
     def moves(self, beliefs: Float[AnyArray, "L S N"]) -> Float[AnyArray, "N L #S S"]:
         """The chance of each move after these beliefs, or of each arrival if only that shows."""
         moves = self.tables.transition
-        moves = moves[self.steps[None] % len(moves), self.coded.actions]
-        moves = moves * beliefs.transpose(2, 0, 1)[..., None]
-        return moves if self.tables.by_move else moves.sum(2, keepdims=True)
+        moves, before = (
+            moves[self.steps[None] % len(moves), self.coded.actions],
+            beliefs.transpose(2, 0, 1),
+        )
+        if self.tables.by_move:
+            return moves * before[..., None]
+        return contract("nls,nlst->nlt", before, moves)[:, :, None]
 
     def expected(self, moves: AnyArray, table: AnyArray) -> Float[AnyArray, "N L K"]:
         """The expectation of a `[step, A, S, S, K]` table at each step, under `moves`."""
-        xp, moves = self.xp, moves if table.shape[2] > 1 else moves.sum(2, keepdims=True)
+        xp, moves = (
+            self.xp,
+            moves if table.shape[2] == moves.shape[2] else moves.sum(2, keepdims=True),
+        )
         if len(table) == 1:  # an action at a time, or a copy of the table is made for every step
             parts = (contract("nlst,stk->nlk", moves, own) for own in table[0])
             taken = self.taken[..., None] % table.shape[1]

@@ -18,6 +18,7 @@ from omle_jax.model.parameters import kinds_of, rows_of
 
 _MOST_STEPS, _SAMPLES, _MOST_FEATURES = 5000, 8, 24
 _MOST_MERGED = 16  # states, up to which a few spare clusters are made and then merged away
+_POINTS_EACH = 150  # from which the clusters' centres are found
 _BINS = 12  # in which a measurement is counted, to judge a merge
 
 
@@ -145,12 +146,14 @@ def _features(
 
 def _k_means(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Each point's cluster, after a k-means++ start and a few of Lloyd's steps."""
-    from scipy.cluster.vq import kmeans2
+    from scipy.cluster.vq import kmeans2, vq
 
+    some = points[rng.permutation(len(points))[: _POINTS_EACH * count]]
     # The noise keeps equal points apart, of which k-means++ may otherwise run out.
-    points = points + 1e-4 * rng.random((len(points), 1), np.float32)
+    some += 1e-4 * rng.random((len(some), 1), np.float32)
     with warnings.catch_warnings(action="ignore"):  # an empty cluster only makes a poor start
-        return kmeans2(points, count, 4, minit="++", check_finite=False, rng=rng)[1]
+        centres = kmeans2(some, count, 4, minit="++", check_finite=False, rng=rng)[0]
+    return vq(points, centres, check_finite=False)[0]
 
 
 def _merged(

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.checks import as_table
-from omle_jax.data.columns import offsets
+from omle_jax.data.columns import Columns, offsets
 from omle_jax.data.episodes import Episodes, check_episodes, first_rows
 from omle_jax.families.base import Family
 from omle_jax.families.custom import Custom
@@ -63,6 +63,11 @@ class Log:
         return episode_batch(model, self.data, self.weights, self.mesh)
 
     @cached_property
+    def rows(self) -> Columns:
+        """The episodes' columns, end to end."""
+        return self.data.rows()
+
+    @cached_property
     def scales(self) -> Scales:
         """What its numbers are like."""
         return self.scales_for(None)
@@ -85,7 +90,7 @@ class Log:
     @cached_property
     def observed(self) -> float:
         """The weighted number of steps at which anything was seen, over all processes."""
-        rows, steps = self.data.rows(), np.asarray(self.data.steps)
+        rows, steps = self.rows, np.asarray(self.data.steps)
         seen = (rows.observations >= 0).reshape(len(rows.observations), -1).any(1)
         if self.data.spaces.rewards is not None and rows.rewards is not None:
             seen |= np.insert(~np.isnan(rows.rewards), offsets(steps), False)
@@ -94,7 +99,7 @@ class Log:
     def offset(self, family: Family) -> float:
         """What the family's `offsets` add to the log-likelihood."""
         names = list(map(str, self.data.spaces.measured))
-        readings = self.data.rows().measurements if names else ()
+        readings = self.rows.measurements if names else ()
         return sum(
             float(offset)
             * self._total(~np.isnan(readings[:, names.index(name) if name in names else 0]))
