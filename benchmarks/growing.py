@@ -19,7 +19,7 @@ import numpy as np
 import records
 
 import omle_jax as om
-from omle_jax.model.symbols import as_learner_sees
+from omle_jax.model.core import as_learner_sees
 
 FIRST_SEED = 3000  # the defaults were tuned on seeds below 200
 PUBLIC = {"tmaze5": 500, "light_maze": 500} | dict.fromkeys(

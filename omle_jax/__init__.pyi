@@ -30,11 +30,11 @@ from .model.task import Task as Task
 from .offline.decoding import decode as decode, forecast as forecast, stationary as stationary
 from .offline.parameter_intervals import parameter_intervals as parameter_intervals
 from .planning.evaluation import evaluate as evaluate
-from .run.fitting import fit as fit
 from .run.learning import learn as learn
 from .run.searches import (
     cautious as cautious,
     choose_states as choose_states,
+    fit as fit,
     optimistic as optimistic,
     plan as plan,
     value_interval as value_interval,

@@ -9,8 +9,8 @@ import pytest
 
 import omle_jax as om
 from omle_jax.inference.residuals import too_few_states
+from omle_jax.model.core import joint
 from omle_jax.model.family import rows_of, with_rows
-from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import with_task
 from omle_jax.model.spaces import Spaces
 

@@ -8,10 +8,10 @@ from scipy.stats import dirichlet_multinomial, kstest
 import omle_jax as om
 from omle_jax.base.arrays import replaced
 from omle_jax.families.base import Statistics, gamma
-from omle_jax.families.factored import Factored
 from omle_jax.families.model_class import family_of
+from omle_jax.families.tabular import Factored
+from omle_jax.model.core import as_learner_sees
 from omle_jax.model.family import rows_of
-from omle_jax.model.symbols import as_learner_sees
 
 # Tiger as a learner sees it: 3 actions, 2 states, and 2 observations by 3 rewards.
 TIGER = as_learner_sees(om.problems.tiger(4))

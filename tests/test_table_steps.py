@@ -214,4 +214,4 @@ def test_lopsided_logs_are_read_without_padding():
     data = read(
         pd.DataFrame({"id": ids, "y": np.arange(len(ids)) % 2}), episode="id", observation="y"
     )
-    assert data.ragged and data.flat().rows().tolist() == [0, 1] * 6500
+    assert data.ragged and data.rows().observations.tolist() == [0, 1] * 6500

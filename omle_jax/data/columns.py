@@ -37,7 +37,7 @@ class Columns:
     """The attributes of `Episodes` that have an entry for each action or each observation.
 
     Padded, each begins with the axes `[N, L]` or `[N, L + 1]`. End to end it begins with `[T]` or
-    `[T + N]`, for T actions in all.
+    `[T + N]`, for T actions in all. All but the first two may be None.
 
     Attributes:
         remainders: What float32 rounds off each measurement, and then off each covariate. With
@@ -46,12 +46,12 @@ class Columns:
 
     observations: AnyArray
     actions: AnyArray
-    rewards: AnyArray | None = None
-    masks: AnyArray | None = None
-    measurements: AnyArray | None = None
-    covariates: AnyArray | None = None
-    states: AnyArray | None = None
-    remainders: AnyArray | None = None
+    rewards: AnyArray = None
+    masks: AnyArray = None
+    measurements: AnyArray = None
+    covariates: AnyArray = None
+    states: AnyArray = None
+    remainders: AnyArray = None
 
     def each(self, function: Callable[[AnyArray, int, Any], AnyArray]) -> "Columns":
         """`function(values, extra, blank)` of each, which is `extra` longer than the actions."""

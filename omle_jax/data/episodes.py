@@ -23,7 +23,6 @@ from omle_jax.data.columns import (
     reindexed as reindexed,
     spans,
 )
-from omle_jax.data.flat import Flat
 from omle_jax.data.row_index import RowIndex
 from omle_jax.data.sequences import Sequences
 from omle_jax.model.spaces import Spaces, as_label, show
@@ -114,16 +113,6 @@ class Episodes(Summarised, eqx.Module):
         if count * width > max(_SMALL, _CELLS_PER_STEP * len(rows.observations)):
             return replaced(bare, stored=rows, flat_width=width)
         return replaced(bare, stored=rows.padded(steps, width))
-
-    @classmethod
-    def from_flat(cls, flat: Flat, *others: Any) -> "Episodes":
-        """Until its last users take `from_rows`."""
-        return cls.from_rows(Columns(flat.rows(), flat.actions, flat.rewards), flat.steps, *others)
-
-    def flat(self) -> Flat:
-        """Until its last users take `rows`."""
-        rows = self.rows()
-        return Flat.of_rows(rows.observations, rows.actions, rows.rewards, np.asarray(self.steps))
 
     @classmethod
     def from_sequences(
@@ -268,7 +257,7 @@ class Episodes(Summarised, eqx.Module):
         if isinstance(index, tuple):
             raise ValueError("episodes take one index, which picks episodes, not steps")
         if is_traced(index) or is_traced(self):
-            rows = jnp.atleast_1d(jnp.arange(len(self))[index])
+            rows: Any = jnp.atleast_1d(jnp.arange(len(self))[index])
             parts = self.steps, self.endings, self.encoded_ids, None if self.ragged else self.stored
             steps, endings, ids, stored = take(jax.tree.map(jnp.asarray, parts), rows)
             stored = stored or self.stored.padded(self.steps, self.width, rows)

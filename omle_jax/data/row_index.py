@@ -13,7 +13,7 @@ from omle_jax.model.spaces import as_label
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowIndex:
-    """The log's own step for each of the T + N observations, in the order of `Flat.rows`.
+    """The log's own step for each of the T + N observations, in the order of `Episodes.rows`.
 
     It stays on the host: a JAX transformation gives back an empty one, so that logs with other
     dates share a compilation.

@@ -83,7 +83,8 @@ class Sequences(NamedTuple):
                 np.maximum.at(steps, owner[used], reached[used])
                 seen, taken = seen.cut(steps + 1), taken.cut(steps)
 
-        readings, labels = None, ()
+        readings = None
+        labels: Labels = ()
         if measured:
             kind, readings = kind_named(self.distribution), seen.values.astype(float)[:, None]
             wrong = ~kind.supports(seen.values) & ~np.isnan(seen.values)

@@ -67,13 +67,16 @@ class Scales(NamedTuple):
 
 def scales_of(data: Episodes, model: POMDP | None = None) -> Scales:
     """The scales of some episodes. Given a `model`, they are for its own kinds and covariates."""
-    spaces, kinds, lowest, terms = data.spaces, {}, {}, {}
+    kinds: Tables = {}
+    lowest: Tables = {}
+    terms: Tables = {}
+    spaces = data.spaces
     covariates, origin = spaces.covariates or (), np.zeros(0, float_type())
     if not (spaces.measured or covariates):
         return Scales(kinds, lowest, covariates, origin, terms)
     rows = data.rows()
     own = {} if model is None else {n: model.emission[n] for n in model.spaces.measured}
-    names = own if len(own) == len(spaces.measured) == 1 else spaces.measured
+    names: Any = own if len(own) == len(spaces.measured) == 1 else spaces.measured
     for place, (name, distribution) in enumerate(zip(names, spaces.measured.values(), strict=True)):
         kind = type(own[name]) if name in own else kind_named(distribution)
         values = np.asarray(rows.measurements[:, place], float)
@@ -162,7 +165,7 @@ class Numeric(Tabular):
             return layout.pack(blank | own).astype(float_type())
 
         lowest = {str(name): least for name, least in scales.lowest.items()}
-        real = packed(dict.fromkeys(reals, 1)) > 0
+        real: Any = packed(dict.fromkeys(reals, 1)) > 0
         rows = layout.pack({n: np.zeros(shape) for n, shape in layout.shapes} | rows_of(model))
         return cls(
             np.where(real, packed(reals), rows).astype(float_type()), model, layout, rewards, real,

@@ -6,7 +6,7 @@ imagined counts. That step needs no learning rate and does not saturate.
 """
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,19 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.analysis.projection import lifted
-from omle_jax.base.arrays import contract, float_type, namespace, summed
-from omle_jax.families.base import Family, gamma, normal
+from omle_jax.base.arrays import contract, float_type, namespace, replaced, summed
+from omle_jax.families.base import Family, Statistics, gamma, normal
 from omle_jax.model.core import channels_of
-from omle_jax.model.parameters import TINY, Matrix, Tables, axes_of, totals, with_rows
+from omle_jax.model.parameters import (
+    TINY,
+    Layout,
+    Matrix,
+    Tables,
+    axes_of,
+    rows_of,
+    totals,
+    with_rows,
+)
 from omle_jax.model.pomdp import POMDP
 
 # Counts too small to change a fit. The first keeps a symbol that training never showed possible;
@@ -27,6 +36,8 @@ _ETA_OCTAVES = -16.0, 4.0  # the range of η, as imagined counts over real ones
 _BISECTIONS = 8
 _MOST_LENDERS = 8
 _DISSENT = 30.0  # a row whose counts are this many nats from the others' borrows half as much
+
+_FACTORS = "observation", "outcome"
 
 
 class Tabular(Family):
@@ -222,3 +233,80 @@ def _pick(weights: Array, uniform: Array) -> Array:
     """An index drawn in proportion to `weights`."""
     running = jnp.cumsum(weights)
     return (running[:-1] <= uniform * running[-1]).sum()
+
+
+class Factored(Tabular):
+    """Emissions by move as two factors, until the episodes reject that.
+
+    In the textbook POMDP an observation depends on the action and the state reached, and a reward
+    on the action and the state left. That is a table by move whose rows are products. It has far
+    fewer entries to explore, and can still give any state and action any expected reward. A learner
+    starts from it, and frees an action's rows once their counts reject the product. One that looks
+    useless as a product may never be tried enough for that, so in the end all are freed.
+
+    The full rows and the factors lie side by side, and `structure` marks the factored actions.
+    """
+
+    @classmethod
+    def of(cls, family: Family) -> Self:
+        """A family with every action factored, from one whose entries are all free."""
+        model = family.template
+        stepped = family.layout.stepped + _FACTORS * ("emission" in family.layout.stepped)
+        layout = Layout(tables := _with_factors(rows_of(model), model), None, stepped)
+        return cls(
+            layout.normalised(layout.pack(tables)), model, layout, family.rewards,
+            alpha=family.alpha, window=family.window, prior=family.prior,
+            structure=np.ones(model.emission.shape[:-3], bool),
+        )  # fmt: skip
+
+    def model(self, parameters: Matrix) -> POMDP:
+        tables, xp = self.layout.unpack(parameters), namespace(self, parameters)
+        full, states = tables["emission"], self.template.states
+        seen, outcome = (
+            tables.pop(name).reshape(self.structure.size, states, -1) for name in _FACTORS
+        )
+        seen, outcome = xp.broadcast_arrays(seen[..., None], outcome[:, :, None])
+        seen, outcome = (factor.reshape(len(factor), states, -1) for factor in (seen, outcome))
+        product = seen[:, None] * outcome[:, :, None]
+        factored = self.structure[..., None, None, None]
+        tables["emission"] = xp.where(factored, product.reshape(full.shape), full)
+        return with_rows(self.template, tables)
+
+    def pooled(self, parameters: Matrix, found: Statistics) -> Matrix:
+        return self.layout.pack(_with_factors(found.counts, self.template))
+
+    def used(self, counts: Matrix) -> Matrix:
+        masks = {name: jnp.ones(shape, bool) for name, shape in self.layout.shapes}
+        masks["emission"] &= ~self.structure[..., None, None, None]
+        for name in _FACTORS:
+            masks[name] &= self.structure[..., None, None]
+        return jnp.where(self.layout.pack(masks), counts, 0)
+
+    def restructured(self, counts: Matrix, odds: Any, min_count: Any) -> Self:
+        """Free each action that has `odds` against the product, or all at `min_count` an entry."""
+        by_row = jnp.broadcast_to(self.log_evidence(counts)[:, None], counts.shape)
+        evidence = {
+            name: table[..., 0].reshape(*self.structure.shape, -1).sum(-1)
+            for name, table in self.layout.unpack(by_row).items()
+            if name in ("emission", *_FACTORS)
+        }
+        against = evidence.pop("emission") - sum(evidence.values())
+        few = self.layout.unpack(counts)["emission"].mean() <= min_count
+        return replaced(self, structure=self.structure & few & (against < jnp.log(odds)))
+
+    def overfit(self) -> tuple[Any, int]:
+        actions, states = len(self.template.spaces.actions), self.template.states
+        freed = 1 - jnp.mean(self.structure)
+        return actions * (1 + freed * (states - 1)), super().overfit()[1]
+
+    def _shows_state(self, name: str) -> bool:
+        return name == "observation"
+
+
+def _with_factors(counts: Tables, model: POMDP) -> Tables:
+    """Add the observations by state reached, and the rewards and endings by state left."""
+    table = namespace(counts).asarray(counts["emission"])
+    given, table = table.shape[:-2], table.reshape(-1, *table.shape[-3:])
+    shape = len(table), model.states, len(model.spaces.observations), -1
+    factors = summed(table.sum(1).reshape(shape), 3), summed(table.sum(2).reshape(shape), 2)
+    return {**counts, **{n: f.reshape(*given, -1) for n, f in zip(_FACTORS, factors, strict=True)}}

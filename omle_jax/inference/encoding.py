@@ -15,6 +15,7 @@ from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.inference.tables import Tables, coded_channels, tables_of
 from omle_jax.model.core import channels_of
 from omle_jax.model.covariates import Effects, rows_by_step
+from omle_jax.model.emissions import Emission
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Covariate, Labels, Spaces, nearest_reward, positions, show
 
@@ -25,13 +26,14 @@ class Numbers(NamedTuple):
     """What episodes hold besides codes, in a model's order. Each may be None.
 
     Attributes:
-        readings: The measurements, with NaN for a blank, and what their rounding left over.
+        readings: `[N, L + 1, K]` twice: the measurements, with NaN for a blank, and what their
+            rounding left over.
         covariates: The same for the covariates.
         log_emissions: A caller's own log-probability of each observation in each state.
     """
 
-    readings: tuple[Float[AnyArray, "N L+1 K"], Float[AnyArray, "N L+1 K"]] | None = None
-    covariates: tuple[Float[AnyArray, "N L+1 P"], Float[AnyArray, "N L+1 P"]] | None = None
+    readings: Any = None
+    covariates: Any = None
     log_emissions: Float[AnyArray, "N L+1 S"] | None = None
 
 
@@ -84,7 +86,7 @@ def kernel_inputs(process: Process, coded: Coded) -> tuple[Tables, Coded]:
     if numbers.log_emissions is not None:
         evidence.append(xp.moveaxis(numbers.log_emissions, -1, 0))
     for place, (first, later) in enumerate(process.measurements):
-        value, rest = (part[None, ..., place] for part in numbers.readings or ())
+        value, rest = (part[None, ..., place] for part in numbers.readings)
         if process.shared:
             score = log_densities if later.offset is None else _summed_at_once
             evidence.append(score(later[0, 0, 0, :, None, None], value, rest))
@@ -173,13 +175,10 @@ def encode_groups(data: Episodes, model: POMDP) -> list[tuple[np.ndarray, Coded]
     groups = [np.arange(len(data))] if is_traced(data) else length_groups(data.steps)
     if len(groups) == 1:
         return [(groups[0], encode(data, model))]
-    return [
-        (group, _Encoder(data[group].trimmed(), model, lambda n, g=group: data.name(g[n])).coded())
-        for group in groups
-    ]
+    return [(own, _Encoder(data[own].trimmed(), model, (data, own)).coded()) for own in groups]
 
 
-def encode(data: Episodes | None, model: POMDP, log_emissions: Any = None) -> Coded:
+def encode(data: Any, model: POMDP, log_emissions: Any = None) -> Coded:
     """Match episodes to a model by value, checking them unless they are traced.
 
     `log_emissions` take the place of their observations, and then they may be left out.
@@ -206,10 +205,11 @@ def encode(data: Episodes | None, model: POMDP, log_emissions: Any = None) -> Co
 
 
 class _Encoder:
-    """One set of episodes under one model. `name` says what messages call an episode."""
+    """One set of episodes under one model. They may be `among` others, at some places."""
 
-    def __init__(self, data: Any, model: POMDP, name: Callable[[int], str] | None = None) -> None:
-        self.data, self.model, self.name = data, model, name or data.name
+    def __init__(self, data: Any, model: POMDP, among: tuple[Episodes, Any] | None = None) -> None:
+        self.data, self.model = data, model
+        self.name = data.name if among is None else lambda n: among[0].name(among[1][n])
         self.xp, self.width = namespace(data), data.width
         if not model.stationary and model.horizon is not None and data.width > model.horizon:
             limit = f"but the model changes with the step and covers only {model.horizon}"
@@ -254,11 +254,12 @@ class _Encoder:
         own_actions = self.data.spaces.actions
         taken = self._matched("action", self.columns.actions, own_actions, spaces.actions, kind)
         numbers = Numbers(self._readings(places), self._covariates(), log_emissions)
+        opening, later = (
+            own[0] if spaces.channels is None else xp.stack(own, -1) for own in (first, symbols)
+        )
+        taken = xp.where(self.inside, taken, 0)
         return Coded(
-            *(own[0] if spaces.channels is None else xp.stack(own, -1) for own in (first, symbols)),
-            xp.where(self.inside, taken, 0),
-            self.steps,
-            numbers if jax.tree.leaves(numbers) else None,
+            opening, later, taken, self.steps, numbers if jax.tree.leaves(numbers) else None
         )
 
     def _places(self) -> dict[Any, Any]:
@@ -300,7 +301,9 @@ class _Encoder:
         found, among = positions(own, theirs), f"is not among the model's {show(theirs)}"
         if (found < 0).any():
             if is_traced(indices):
-                raise ValueError(f"the episodes' spaces: {what} {own[found.argmin()]!r} {among}")
+                raise ValueError(
+                    f"the episodes' spaces: {what} {own[int(found.argmin())]!r} {among}"
+                )
             unknown = np.append(found < 0, False)[indices]
             self.refuse(unknown, lambda at: f"{what} {own[indices[at]]!r} {among}")
         if (found == np.arange(len(found))).all():
@@ -334,14 +337,14 @@ class _Encoder:
         order = [list(self.data.spaces.measured).index(places[own.name]) for own in measured]
         values = self.columns.measurements[..., order]
         for place, own in enumerate(() if is_traced(values) else measured):
-            column, kind = values[..., place], own.later
-            large = np.abs(column) > np.finfo(float_type()).max / 4
-            self.refuse(large, lambda at, n=own.name: f"{n} is too large for {float_type()}")
-            wrong = (column == column) & ~kind.supports(column)
-            if wrong.any():
-                said = f"{own.name} is {column[wrong][0]:g}, which is not {kind.support}"
-                self.refuse(wrong, lambda _, said=said: said)
+            self._check_readings(own.name, own.later, values[..., place])
         return self._in_two_parts(values, order)
+
+    def _check_readings(self, name: Any, kind: Emission, values: np.ndarray) -> None:
+        large = np.abs(values) > np.finfo(float_type()).max / 4
+        self.refuse(large, lambda at: f"{name} is {values[at]:g}, too large for {float_type()}")
+        wrong = ~np.isnan(values) & ~kind.supports(values)
+        self.refuse(wrong, lambda at: f"{name} is {values[at]:g}, which is not {kind.support}")
 
     def _covariates(self) -> Any:
         wanted, own = self.model.spaces.covariates, self.data.spaces.covariates or ()

@@ -374,34 +374,24 @@ def update_belief(
         seen, observation = xp.asarray(log_emissions, real), None
         if seen.shape != (model.states,):
             raise ValueError(f"log_emissions has shape {list(seen.shape)}, not [{model.states}]")
-    parts = {None: observation} if spaces.channels is None else spaces.channel_parts(observation)
+    parts: Any = spaces.channel_parts(observation) if spaces.channels else {None: observation}
     for channel in channels_of(model):
-        index = part = parts.get(channel.name) if channel.labels is not None else None
-        if not is_traced(part):
-            plain = channel.name is None
-            index = (
-                spaces.observation_index(part)
-                if plain
-                else label_index(channel.name, part, channel.labels or ())
-            )
-        if belief is None and channel.first is None:
-            if not is_traced(index) and index >= 0:
-                raise ValueError("the model emits nothing before the first action, so pass None")
-            continue
+        index = part = parts.get(channel.name)
+        if channel.name is None and not is_traced(part):
+            index = spaces.observation_index(part)
+        elif not is_traced(part):
+            index = label_index(channel.name, part, channel.labels or ())
         table = jax.tree.map(xp.asarray, channel.first if belief is None else channel.later)
-        if belief is not None:
-            table = at_step(at_step(table, step), action)
-        if channel.measured:
-            seen += _log_density(table if belief is None else table[0], channel.name, part, index)
+        if table is None and not is_traced(index) and index >= 0:
+            raise ValueError("the model emits nothing before the first action, so pass None")
+        if table is None:
             continue
-        sizes = (channel.sizes[0], 1, 1) if belief is None else channel.sizes
-        kept = [
-            (xp.arange(n) == i) | (i < 0) | (i >= n)
-            for n, i in zip(sizes, (index, paid, 0), strict=True)
-        ]
-        kept = (kept[0][:, None, None] & kept[1][None, :, None] & kept[2][None, None]).ravel()
-        chance = contract("...k,k->...", table.astype(real), kept.astype(real))
-        moves = moves + logarithm(chance.reshape(-1, model.states))
+        table = table[None] if belief is None else at_step(at_step(table, step), action)
+        if channel.measured:
+            seen = seen + _log_density(table[0], channel.name, part, index)
+        else:
+            sizes = (channel.sizes[0], 1, 1) if belief is None else channel.sizes
+            moves = moves + logarithm(_chance(table.astype(real), sizes, (index, paid, 0)))
 
     found = filter_step(Belief(xp.zeros_like(logs), logs), moves, seen)
     result, logs = found.probabilities, found.whole + found.fraction
@@ -410,9 +400,19 @@ def update_belief(
     if not result.any():
         raise ValueError(f"the model gives the observation {observation!r} probability 0 here")
     if (np.isfinite(logs) & (result < np.finfo(float).tiny)).any():
-        result = np.asarray(result).view(_Remembering)
-        result.logs = logs
+        remembering = result.view(_Remembering)
+        remembering.logs = logs
+        return remembering
     return result
+
+
+def _chance(table: Any, sizes: tuple[int, ...], indices: tuple[Any, ...]) -> Any:
+    """`[#S, S]`, that of a symbol's observation, reward and ending. One out of range is any."""
+    xp, table = namespace(table, indices), table.reshape(*table.shape[:2], *sizes)
+    for size, index in zip(sizes[::-1], indices[::-1], strict=True):
+        known = (index >= 0) & (index < size)
+        table = xp.where(known, table[..., xp.where(known, index, 0)], table.sum(-1))
+    return table
 
 
 def _log_density(kinds: Any, name: Any, reading: Any, index: Any) -> Any:

@@ -18,13 +18,13 @@ from omle_jax.inference.encoding import encode
 from omle_jax.learners import round as rounds
 from omle_jax.learners.open_tasks import in_symbols, widened
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.mixture import mixed
+from omle_jax.model.core import emitting
+from omle_jax.model.dynamics import mixed
 from omle_jax.model.policy import Policy, then_uniform
-from omle_jax.model.symbols import emitting
 from omle_jax.model.task import Task, episode_returns
 from omle_jax.planning.point_based import as_policy
 from omle_jax.planning.solver import sized_plan
-from omle_jax.search.goals import Objective
+from omle_jax.search.ascent import Objective
 
 _decide = quick_jit(rounds.decide)
 

@@ -11,15 +11,15 @@ from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_count, check_number
 from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.families.base import Family
-from omle_jax.families.factored import Factored
 from omle_jax.families.model_class import check_class, check_size, constrained, family_of
+from omle_jax.families.tabular import Factored
 from omle_jax.learners import dense, growing, round as rounds
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import EmissionGiven, check_emission_given
 from omle_jax.model.spaces import match
 from omle_jax.model.task import Task
-from omle_jax.search.goals import Objective
+from omle_jax.search.ascent import Objective
 
 
 class LikelihoodLearner(rounds.Explorer):

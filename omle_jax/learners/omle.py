@@ -19,8 +19,7 @@ from omle_jax.learners.likelihood_based import LikelihoodLearner
 from omle_jax.learners.protocol import Recommendation
 from omle_jax.model.policy import Policy
 from omle_jax.model.task import Task
-from omle_jax.search.ascent import constrained_argmax
-from omle_jax.search.goals import BestPolicy
+from omle_jax.search.ascent import BestPolicy, constrained_argmax
 
 _FAILURE_PROBABILITY = 0.05  # the theorems' δ
 _STAGES, _STEPS = 6, 4

@@ -24,9 +24,8 @@ from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task
 from omle_jax.planning.solver import plan
-from omle_jax.search.ascent import Iterates, annealed, verified
+from omle_jax.search.ascent import BestPolicy, Iterates, Objective, annealed, verified
 from omle_jax.search.em import new_starts, unscored
-from omle_jax.search.goals import BestPolicy, Objective
 
 _LEADERS, _STEPS = 4, 128
 # A few counts have heavier tails than √k allows for, and would put the truth outside the set.

@@ -17,8 +17,8 @@ from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.planning.evaluation import Controller
 from omle_jax.planning.point_based import hedged_nodes, hedged_plan, softened, uniform_controller
+from omle_jax.search.ascent import Objective
 from omle_jax.search.em import Fits, expectation_maximisation, new_starts, ranked, unscored
-from omle_jax.search.goals import Objective
 
 FINAL_REFITS = 3  # rounds without episodes, before a recommendation
 LAST_HEDGE = 0.02  # in a recommendation, this decides where the best fit sees no difference

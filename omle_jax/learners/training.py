@@ -18,13 +18,13 @@ from omle_jax.inference.batch import Batch
 from omle_jax.inference.encoding import encode
 from omle_jax.learners import round as rounds
 from omle_jax.learners.likelihood_based import LikelihoodLearner
+from omle_jax.model.core import emitting
 from omle_jax.model.policy import Policy, in_spaces
 from omle_jax.model.pomdp import POMDP
-from omle_jax.model.symbols import emitting
 from omle_jax.model.task import Task, returns_of
 from omle_jax.planning.evaluation import Controller, evaluate
 from omle_jax.planning.point_based import as_policy
-from omle_jax.search.goals import Objective
+from omle_jax.search.ascent import Objective
 
 
 class Trained(Summarised, eqx.Module):

@@ -8,7 +8,7 @@ import itertools
 import math
 import numbers
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ _INTERVAL = re.compile(rf"\({_EDGE}, {_EDGE}(?:\]|(?<=inf)\))")
 _MOST_ROWS = 64  # distributions that are compared, of a table with more
 
 
-def bin_labels(edges: Sequence[float]) -> tuple[str, ...]:
+def bin_labels(edges: Iterable[float]) -> tuple[str, ...]:
     """The labels of the bins below, between and above rising edges."""
     texts = [repr(float(edge) + 0.0).removesuffix(".0") for edge in edges]
     closed = (f"({low}, {high}]" for low, high in zip(["-inf", *texts], texts, strict=False))

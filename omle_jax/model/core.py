@@ -72,7 +72,7 @@ def channels_of(model: POMDP) -> list[Channel]:
     parts += [("reward", None, (1, len(spaces.rewards), 1))] if spaces.rewards else []
     parts += [("ended", None, (1, 1, 2))] * spaces.ends
     firsts = model.first_emission or {}
-    return [channel(*part, model.emission[part[0]], firsts.get(part[0])) for part in parts]
+    return [channel(n, own, sizes, model.emission[n], firsts.get(n)) for n, own, sizes in parts]
 
 
 def stacked(table: Any, rank: int) -> Any:
@@ -157,7 +157,7 @@ def binned_spaces(model: POMDP, like: Spaces | None = None, bins: int | None = N
     most = int(np.clip(room ** (1 / len(spaces.measured)), 4, _MOST_BINS))
     most = most if bins is None else check_count("bins", bins, most=1000)
     for channel in (channel for channel in channels_of(model) if channel.measured):
-        own = given.get(channel.name)
+        own: Any = given.get(channel.name)
         if like is not None and (own is None or isinstance(own, Measured)):
             own = bin_labels([])  # the policy does not look at the reading
         elif like is None and is_traced(channel):

@@ -16,7 +16,6 @@ from omle_jax.base.display import Summarised
 from omle_jax.base.keys import generator
 from omle_jax.model.emissions import Emission
 from omle_jax.model.parameters import (
-    TABLES as TABLES,
     Tables,
     by_name,
     kinds_of,

@@ -35,8 +35,14 @@ from omle_jax.offline.restarts import (
 )
 from omle_jax.planning.evaluation import host_value, padded_controller
 from omle_jax.planning.solver import sized_plan
-from omle_jax.search.ascent import Optimum, constrained_argmax
-from omle_jax.search.goals import BestPolicy, FixedPolicy, Goal, Objective
+from omle_jax.search.ascent import (
+    BestPolicy,
+    FixedPolicy,
+    Goal,
+    Objective,
+    Optimum,
+    constrained_argmax,
+)
 
 _argmax = quick_jit(constrained_argmax)
 

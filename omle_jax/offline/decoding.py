@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def decode(
     model: POMDP,
     data: Episodes,
     *,
-    given: Literal["episode", "past"] = "episode",
+    given: str = "episode",
     path: bool = False,
 ) -> "pd.DataFrame":
     """Each row's likeliest state and state probabilities.

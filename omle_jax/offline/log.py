@@ -98,13 +98,11 @@ class Log:
 
     def offset(self, family: Family) -> float:
         """What the family's `offsets` add to the log-likelihood."""
-        names = list(map(str, self.data.spaces.measured))
-        readings = self.rows.measurements if names else ()
-        return sum(
-            float(offset)
-            * self._total(~np.isnan(readings[:, names.index(name) if name in names else 0]))
-            for name, offset in family.offsets.items()
-        )
+        names, total = list(map(str, self.data.spaces.measured)), 0.0
+        for name, offset in family.offsets.items():
+            readings = self.rows.measurements[:, names.index(name) if name in names else 0]
+            total += float(offset) * self._total(~np.isnan(readings))
+        return total
 
     @cached_property
     def first_seen(self) -> bool:

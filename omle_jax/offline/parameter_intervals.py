@@ -148,7 +148,7 @@ def _family_at(model: POMDP, log: Log, family: Any) -> Family:
         free = {name: table > 0 for name, table in rows_of(model).items()}
         free = free if family is None else jax.device_get(family.free)
         if any(
-            np.shape(free.get(name)) != tables[name].shape
+            np.shape(free.get(name, ())) != tables[name].shape
             for name in (*rows_of(model), *free.keys() & tables)
         ):
             raise ValueError("family must be the one that the model was fitted in")

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from omle_jax.problems.classic import river_swim, tiger
+from omle_jax.problems.classic import heaven_and_hell, river_swim, t_maze, tiger
 from omle_jax.problems.drawn import random_deterministic, random_overcomplete, random_revealing
 from omle_jax.problems.locks import (
     blind_lock,
@@ -11,7 +11,6 @@ from omle_jax.problems.locks import (
     revealing_lock,
     undercomplete_lock,
 )
-from omle_jax.problems.mazes import heaven_and_hell, t_maze
 
 if TYPE_CHECKING:
     import gymnasium

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from omle_jax.model.pomdp import POMDP
-from omle_jax.problems import classic, drawn, locks, mazes
+from omle_jax.problems import classic, drawn, locks
 
 BUILDERS: dict[str, Callable[..., POMDP]] = {
     "tiger": classic.tiger,
     "river-swim": classic.river_swim,
-    "t-maze": mazes.t_maze,
-    "heaven-and-hell": mazes.heaven_and_hell,
+    "t-maze": classic.t_maze,
+    "heaven-and-hell": classic.heaven_and_hell,
     "revealing-lock": locks.revealing_lock,
     "multistep-lock": locks.multistep_lock,
     "blind-lock": locks.blind_lock,

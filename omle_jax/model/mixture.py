@@ -1,1 +1,0 @@
-from omle_jax.model.dynamics import mixed as mixed

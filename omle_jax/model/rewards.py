@@ -1,1 +1,0 @@
-from omle_jax.model.tables import cost_table as cost_table
