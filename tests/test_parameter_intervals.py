@@ -56,8 +56,15 @@ def test_what_the_data_do_not_fix_is_marked():
     table = om.parameter_intervals(model, data)
     assert (table.note == "undetermined").all()
     assert (table.low == 0).all() and (table.high == 1).all()
+
+
+def test_they_follow_the_episodes_where_the_model_is_not_their_fit():
+    data = om.Episodes.from_sequences([[0] * 7 + [1] * 33], observation_labels=["a", "b", "c"])
+    model = om.POMDP([1], [[[1]]], [[0.6, 0.3, 0.1]], observation_labels=["a", "b", "c"])
     with pytest.warns(UserWarning, match="nats likelier"):
-        om.parameter_intervals(chain(0.5, 0.5), data)
+        row = om.parameter_intervals(model, data, level=0.9).iloc[2]
+    right = binomtest(7, 40).proportion_ci(0.9, "wilson")
+    np.testing.assert_allclose([row.estimate, row.low, row.high], [0.6, *right], atol=0.004)
 
 
 def test_a_large_model_is_refused():

@@ -166,7 +166,7 @@ class Numeric(Tabular):
 
         lowest = {str(name): least for name, least in scales.lowest.items()}
         real: Any = packed(dict.fromkeys(reals, 1)) > 0
-        rows = layout.pack({n: np.zeros(shape) for n, shape in layout.shapes} | rows_of(model))
+        rows: Any = layout.pack({n: np.zeros(shape) for n, shape in layout.shapes} | rows_of(model))
         return cls(
             np.where(real, packed(reals), rows).astype(float_type()), model, layout, rewards, real,
             packed(free) > 0, packed({n: lowest.get(n.partition("/")[2], -np.inf) for n in reals}),

@@ -82,13 +82,14 @@ class ConfidenceSet:
         instead = "log_likelihood and evaluate can be"
         check_concrete(caller, instead, data, key, task, model_class)
         check_episodes(data)
-        check_class(**model_class)
+        states, given = model_class["states"], model_class["family"]
+        check_class(**model_class | {"states": 1} if states is given is None else model_class)
         horizon, discount, reward, cost, covariates = task
         log, self._rng = checked_log(_widened(data, others, reward)), generator(key)
         length = 0 if horizon in (None, math.inf) else check_horizon(horizon)
 
-        def family_with(_: Any, form: Any) -> Family:
-            family = log.family(length, **model_class | {"emission_given": form})
+        def family_with(size: int | None, form: Any) -> Family:
+            family = log.family(length, **model_class | {"states": size, "emission_given": form})
             objective(family)  # which refuses a bad task before any fit
             return constrained(family, alpha, window)
 
@@ -97,10 +98,12 @@ class ConfidenceSet:
             return Objective(family, own, discount, reward, cost, covariates, others)
 
         search = Search(log, Settings(), self._rng, family_with)
-        if model_class["family"] is not None:
+        if given is not None:
             found = search.run(family := family_with(None, None), [family.origin])
         else:
-            (found,) = search.compare([model_class["states"]], log.forms(**model_class)).values()
+            found = search.best(
+                search.compare(states and [states], log.forms(**model_class)).values()
+            )
         self.family, self.fits, self._batch = (
             found.family,
             found.outcome.fits,

@@ -1,7 +1,6 @@
 """A fixed log as the searches see it, and the families of models that go with it."""
 
 import dataclasses
-import warnings
 from functools import cached_property
 from typing import Any
 
@@ -127,12 +126,19 @@ class Log:
     def _matched(self, family: Family) -> Family:
         """The family, less a first observation that the log never has and so must not pay."""
         first_steps = self.data.index.first_steps(self.data.steps)
-        if not family.template.stationary and np.ptp(first_steps):
-            warnings.warn(
-                "the episodes start at different steps of the log, but each one's first row counts "
-                'as step 0 of a step-dependent model; read them with gaps="unobserved" to keep '
-                "the waves",
-                stacklevel=5,
+        # Steps that few episodes share, such as their own dates, say nothing of the model's steps.
+        codes = self.data.index.codes
+        if (
+            not family.template.stationary
+            and np.ptp(first_steps)
+            and codes is not None
+            and len(np.unique(codes[codes >= 0])) <= 2 * (self.data.width + 1)
+        ):
+            late = self.data.name(np.argmax(first_steps != np.bincount(first_steps).argmax()))
+            raise ValueError(
+                f"the episodes start at different steps of the log, as {late} does, and the model "
+                'changes with the step; read them with gaps="unobserved" to keep the waves, or '
+                "number each episode's steps from its own start"
             )
         # With a whole log's counts, a neighbour that is only drawn around them climbs back.
         family = replaced(family, splits=0.9)

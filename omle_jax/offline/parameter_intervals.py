@@ -109,13 +109,15 @@ def coefficient_intervals(model: POMDP, log: Log, family: Any) -> "pd.DataFrame"
 
 
 def _intervals(model: POMDP, log: Log, family: Any, z: float) -> "pd.DataFrame":
-    frame = entries_frame(model)
+    frame = entries_frame(model).astype({"estimate": float})
     # Telling a flat direction from a weakly curved one takes float64.
     with jax.enable_x64(True):
         model, family = jax.tree.map(_widened, (model, family))
         models = _family_at(model, log, family)
         models, batch = replaced(models, prior=np.asarray(models.unit_prior)), log.batch(models)
-        fit = _regularised(models, batch)
+        fit, likelier = _regularised(models, batch)
+        if likelier is not None:
+            models, model = replaced(models, origin=likelier), models.model(likelier)
         errors = unit_errors(model, log.scales_for(model))
         variance, from_prior = _variances(models, fit.parameters, batch, against(model), errors)
         rows = _of_probabilities(models, fit, variance.pop(""), from_prior.pop(""), z)
@@ -131,8 +133,8 @@ def _intervals(model: POMDP, log: Log, family: Any, z: float) -> "pd.DataFrame":
             if name in kinds:
                 ends = [np.stack([*kinds[name].at(end).parameters.values()], -1) for end in ends]
             found[name] = [*ends, np.select([spread == 0, flat], ["fixed", "undetermined"], "")]
-    columns = zip(*([estimates[name], *found[name]] for name in estimates), strict=True)
-    for name, tables in zip(("estimate", "low", "high", "note"), columns, strict=True):
+    columns = zip(*(found[name] for name in estimates), strict=True)
+    for name, tables in zip(("low", "high", "note"), columns, strict=True):
         frame[name] = np.concatenate([np.ravel(table) for table in tables])
     return frame
 
@@ -195,8 +197,8 @@ def _varied(family: Family) -> np.ndarray:
     return family.layout.free | (family.movable if isinstance(family, Numeric) else False)
 
 
-def _regularised(family: Family, batch: Batch) -> Fits:
-    """The nearest optimum under the family's prior."""
+def _regularised(family: Family, batch: Batch) -> tuple[Fits, Any]:
+    """The nearest optimum under the family's prior; and without it, if the origin is not that."""
     given = take(climbed(family, family.origin[None], batch, 0), 0)
     fit = given._replace(
         parameters=np.asarray(family.soften(family.origin, 1e-3)), objective=-np.inf
@@ -205,13 +207,15 @@ def _regularised(family: Family, batch: Batch) -> Fits:
         last, fit = fit, take(climbed(family, fit.parameters[None], batch, _BLOCK), 0)
         if fit.objective - last.objective < 1e-6:
             break
-    if fit.log_likelihood > given.log_likelihood + 2:
-        warnings.warn(
-            f"a model near this one is {fit.log_likelihood - given.log_likelihood:.1f} nats "
-            "likelier, so the intervals do not hold; pass a fit and its own episodes",
-            stacklevel=4,
-        )
-    return fit
+    if fit.log_likelihood < given.log_likelihood + 2:
+        return fit, None
+    warnings.warn(
+        f"a model near this one is {fit.log_likelihood - given.log_likelihood:.1f} nats likelier, "
+        "so the intervals lie around that one",
+        stacklevel=4,
+    )
+    plain = replaced(family, prior=0 * family.prior)
+    return fit, climbed(plain, fit.parameters[None], batch, _BLOCK).parameters[0]
 
 
 def _variances(
