@@ -74,7 +74,7 @@ def _run(request: _Request, tables: Tables, coded: Coded, weights: Array) -> tup
 @_run.defjvp
 def _differentiated(request: _Request, primals: Any, tangents: Any) -> tuple:
     """Forward mode and second derivatives go through the XLA kernel, which JAX can see into."""
-    platforms = (device_for(primals).platform,)
+    platforms, request = (device_for(primals).platform,), request._replace(growing=False)
 
     def plain(tables: Tables, weights: Array) -> tuple:
         return _by_xla(request, platforms, tables, primals[1], weights)

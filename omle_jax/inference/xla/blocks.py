@@ -34,7 +34,7 @@ class Device(NamedTuple):
 
 
 CPU = Device(2**15, 2**21, 0, scaled.Style(written=16, unroll=1, group=2**16))
-ACCELERATOR = Device(2**20, 2**27, 2**22, scaled.Style(written=0, unroll=8, group=2**27))
+ACCELERATOR = Device(2**22, 2**27, 2**22, scaled.Style(written=0, unroll=8, group=2**27))
 
 _MOST = 2**27  # numbers in any array of a block
 _LEAST_CHUNK = 128  # steps
@@ -151,23 +151,20 @@ def _shifted(evidence: Float[Array, "S B T"], steps: Array) -> tuple[Array, Call
     return logs - top, to_evidence, top.sum((0, 2))
 
 
-def _in_parts(function: Callable, carry: Any, most: int, due: Array, skip: bool) -> Any:
-    """Fold `function(carry, part)` over equal parts of at most `most` rows. With `skip`, only over
-    those with a row that is `due`."""
+def _in_parts(function: Callable, carry: Any, most: int, due: Array, growing: bool = False) -> Any:
+    """Fold `function(carry, part)` over equal parts of at most `most` rows. If they are `growing`,
+    it stops after the last row that is `due`; such a loop has no derivative in reverse mode."""
     count = len(due)
     size = -(-count // -(-count // max(most, 1)))
     if size == count:
         return function(carry, _Part(0, jnp.ones_like(due)))
 
-    def visit(carry: Any, first: Array) -> tuple[Any, None]:
-        start = jnp.minimum(first, count - size)
-        part = _Part(start, start + jnp.arange(size) >= first)
-        work = functools.partial(function, carry, part)
-        return jax.lax.cond(
-            everywhere(~part.of(due)), lambda: carry, work
-        ) if skip else work(), None
+    def visit(index: Array, carry: Any) -> Any:
+        start = jnp.minimum(index * size, count - size)
+        return function(carry, _Part(start, start + jnp.arange(size) >= index * size))
 
-    return jax.lax.scan(visit, carry, jnp.arange(0, count, size))[0]
+    used = (due * jnp.arange(1, count + 1)).max() if growing else count
+    return jax.lax.fori_loop(0, -(-used // size), visit, carry)
 
 
 def _block(
@@ -252,9 +249,14 @@ def _mended(
             slopes = Slopes(new.factors, part.add(slopes.start, new.start), by_evidence)
         return part.add(scores, jnp.where(due, each, 0)), slopes
 
-    states, (length, _, per_step) = factors.rows.shape[1], chain.matrices.shape
+    def redo_if_due(carry: tuple, part: _Part) -> tuple:
+        return jax.lax.cond(everywhere(~part.of(failed)), lambda: carry, lambda: redo(carry, part))
+
+    states, (length, count, per_step) = factors.rows.shape[1], chain.matrices.shape
     size = _MOST // (4 * plan.copies * states * (length + 4 * states * per_step))
     carry = jnp.where(failed, 0, scores), slopes
     return jax.lax.cond(
-        everywhere(~failed), lambda: carry, lambda: _in_parts(redo, carry, size, failed, True)
+        everywhere(~failed),
+        lambda: carry,
+        lambda: _in_parts(redo if size >= count else redo_if_due, carry, size, failed),
     )

@@ -191,9 +191,11 @@ def _moved(
     """Each row of `values` times its own matrix, raised by `least` if that is a product."""
     count, states = matrices.shape[:2]
     if _is_dense(matrices, index) and len(values) >= _FEWEST_ROWS:
-        wide = _by_matrix(count, index, values)
-        moved = jnp.matmul(wide, matrices[:-1].reshape(-1, states), precision=EXACT)
-        return jnp.where(index == count - 1, values, moved)
+        side_by_side = jnp.swapaxes(matrices[:-1], 0, 1).reshape(states, -1)
+        every = jnp.matmul(values, side_by_side, precision=EXACT)
+        for place, own in enumerate(jnp.split(every, count - 1, axis=1)):
+            values = jnp.where(index == place, own, values)
+        return values
     least *= index.shape[1] > 1
     if states > style.written:
         return (values[:, :, None] * (product(looked_up(matrices, index)) + least)).sum(1)
@@ -201,22 +203,12 @@ def _moved(
     return added_up(values[:, s, None] * row for s, row in enumerate(rows))
 
 
-def _by_matrix(count: int, index: Int[Array, "B 1"], values: Float[Array, "B S"]) -> Array:
-    """Each row among zeros, in the columns of its matrix. The identity's rows may be anywhere."""
-    if count == 2:
-        return values
-    own = index == jnp.arange(count - 1)[None]
-    return jnp.where(own[:, :, None], values[:, None], 0).reshape(len(values), -1)
-
-
 def _dense_pairs(count: int, own: Chain, masses: Array, laters: Array) -> Float[Array, "1 K S S"]:
-    masses, states = jnp.where(own.matrices == count - 1, 0, masses), masses.shape[1]
-    pairs = jnp.einsum(
-        "bs,bt->st", masses, _by_matrix(count, own.matrices, laters), precision=EXACT
-    )
-    return jnp.pad(jnp.swapaxes(pairs.reshape(states, -1, states), 0, 1), [(0, 1), (0, 0), (0, 0)])[
-        None
-    ]
+    """The sum of the outer products for each matrix, as one product."""
+    states, chosen = masses.shape[1], own.matrices == jnp.arange(count - 1)[None]
+    wide = jnp.where(chosen[:, :, None], masses[:, None], 0).reshape(len(masses), -1)
+    pairs = jnp.einsum("bs,bt->st", wide, laters, precision=EXACT).reshape(1, -1, states, states)
+    return jnp.pad(pairs, [(0, 0), (0, 1), (0, 0), (0, 0)])
 
 
 def _added_in_turn(copies: Array, index: Array, values: list[Array]) -> Array:
