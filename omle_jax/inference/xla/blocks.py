@@ -33,12 +33,13 @@ class Device(NamedTuple):
     style: scaled.Style
 
 
-CPU = Device(2**15, 2**21, 0, scaled.Style(written=16, unroll=1, group=2**16))
-ACCELERATOR = Device(2**22, 2**27, 2**22, scaled.Style(written=0, unroll=8, group=2**27))
+CPU = Device(2**17, 2**23, 0, scaled.Style(written=16, tile=32, unroll=1, group=2**16))
+ACCELERATOR = Device(2**22, 2**27, 2**22, scaled.Style(written=0, tile=0, unroll=8, group=2**27))
 
 _MOST = 2**27  # numbers in any array of a block
 _LEAST_CHUNK = 128  # steps
 _MOST_PRODUCTS = 2**17  # numbers in a table of merged steps, so that it stays in a core's cache
+_MOST_MERGED_STATES = 16
 _USES_PER_PRODUCT = 16  # at least, to repay building it
 
 
@@ -202,22 +203,23 @@ def _fast(
     plan: _Plan, tables: Tables, factors: Factors, chain: Chain, start: Array, weights: Array
 ) -> tuple[Float[Array, " B"], Bool[Array, " B"], Slopes | None]:
     """The fast pass, several steps at a time where there are few ways to take them."""
-    plain = not tables.by_move and len(tables.channels) == 1
+    plain = not tables.by_move and len(tables.channels) == 1 and chain.evidence is None
     ways, (length, count) = chains.operators(tables, factors), chain.rows.shape[:2]
 
     def pays(steps: int) -> bool:
         fits = ways**steps * factors.matrices[0].size <= _MOST_PRODUCTS
+        fits &= len(tables.initial) <= _MOST_MERGED_STATES
         return fits and steps < length and ways**steps * _USES_PER_PRODUCT * steps <= length * count
 
-    steps = max(filter(pays, range(2, 7)), default=1) if plain and chain.evidence is None else 1
-    if steps > 1:
+    steps = max(filter(pays, range(1, 7)), default=0) if plain else 0
+    if steps:
         merged = functools.partial(chains.merged, tables, steps, chain)
         (factors, start), pullback, chain = jax.vjp(merged, factors, start, has_aux=True)
     if not plan.gradient:
-        mixing = tables.transition.min() * (plain and chain.evidence is None)
+        mixing = tables.transition.min() * plain
         return *scaled.scores(plan.style, factors, chain, start, mixing), None
     scores, sound, slopes = scaled.slopes(plan.style, factors, chain, start, None, weights)
-    return scores, sound, Slopes(*pullback(slopes[:2])) if steps > 1 else slopes
+    return scores, sound, Slopes(*pullback(slopes[:2])) if steps else slopes
 
 
 def _mended(

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from omle_jax.base.arrays import EXACT
 from omle_jax.inference.encoding import Coded
 from omle_jax.inference.tables import Tables, by_code, code_counts
 
@@ -96,7 +97,7 @@ def merged(
     table = (moves[:, None] * rows[None, :, None]).reshape(-1, *moves.shape[1:])
     table = products = jnp.concatenate([table, factors.matrices[-1:]])
     for _ in range(steps - 1):
-        products = (products[:, None, :, :, None] * table[None, :, None]).sum(3)
+        products = jnp.einsum("asu,but->abst", products, table, precision=EXACT)
         products = products.reshape(-1, *table.shape[1:])
     start *= product(looked_up(factors.rows, chain.rows[0]))
     chain = lengthened(factors, chain, len(chain.rows) + (1 - len(chain.rows)) % steps)

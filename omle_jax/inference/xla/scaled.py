@@ -33,11 +33,13 @@ class Style(NamedTuple):
 
     Attributes:
         written: The longest sum that is written out, so that it joins the loop around it.
+        tile: Episodes that are sorted together to share a matrix; 0 to multiply by every matrix.
         unroll: Steps in a turn of a loop.
         group: The most numbers, for one model, in the steps whose gradient is taken at once.
     """
 
     written: int
+    tile: int
     unroll: int
     group: int
 
@@ -92,14 +94,15 @@ def slopes(
         steps, by_step = _stacked((own, totals), group)
         earlier, stored = _backward(style, factors, steps, by_step, later)
         messages, laters = (jax.lax.collapse(each, 0, 2) for each in stored)
-        beliefs *= jnp.tile(weights, group)[:, None]
-        masses, by_rows, by_evidence = beliefs / totals[:, None], sums.rows, None
+        weight = jnp.tile(weights, group)
+        moving = own.matrices[:, 0] < len(factors.matrices) - 1
+        masses, by_rows, by_evidence = beliefs * (moving * weight / totals)[:, None], sums.rows, None
         if own.rows.size:
             emitted, by_factor = jax.vjp(_emitted, looked_up(factors.rows, own.rows), own.evidence)
-            terms, by_evidence = by_factor(beliefs * messages)
+            terms, by_evidence = by_factor(beliefs * weight[:, None] * messages)
             masses, by_rows = masses * emitted, _added_in_turn(sums.rows, own.rows, terms)
         if dense:
-            by_matrix = sums.matrices + _dense_pairs(len(factors.matrices), own, masses, laters)
+            by_matrix = _with_pairs(style, sums.matrices[0], own.matrices, masses, laters)[None]
         else:
             by_factor = jax.vjp(product, looked_up(factors.matrices, own.matrices))[1]
             (terms,) = by_factor(masses[:, :, None] * laters[:, None])
@@ -191,6 +194,11 @@ def _moved(
     """Each row of `values` times its own matrix, raised by `least` if that is a product."""
     count, states = matrices.shape[:2]
     if _is_dense(matrices, index) and len(values) >= _FEWEST_ROWS:
+        if count > 2 and style.tile:
+            slots, episodes, shared = _tiles(style.tile, count, index)
+            tiles = jnp.matmul(_tiled(values, episodes), matrices[shared], precision=EXACT)
+            moved = looked_up(jax.lax.collapse(tiles, 0, 2), slots)[0]
+            return jnp.where(index == count - 1, values, moved)
         side_by_side = jnp.swapaxes(matrices[:-1], 0, 1).reshape(states, -1)
         every = jnp.matmul(values, side_by_side, precision=EXACT)
         for place, own in enumerate(jnp.split(every, count - 1, axis=1)):
@@ -203,12 +211,34 @@ def _moved(
     return added_up(values[:, s, None] * row for s, row in enumerate(rows))
 
 
-def _dense_pairs(count: int, own: Chain, masses: Array, laters: Array) -> Float[Array, "1 K S S"]:
-    """The sum of the outer products for each matrix, as one product."""
-    states, chosen = masses.shape[1], own.matrices == jnp.arange(count - 1)[None]
-    wide = jnp.where(chosen[:, :, None], masses[:, None], 0).reshape(len(masses), -1)
-    pairs = jnp.einsum("bs,bt->st", wide, laters, precision=EXACT).reshape(1, -1, states, states)
-    return jnp.pad(pairs, [(0, 0), (0, 1), (0, 0), (0, 0)])
+def _with_pairs(style: Style, sums: Array, index: Array, masses: Array, laters: Array) -> Array:
+    """`sums` `[K, S, S]` plus each matrix's outer products. The identity's masses are 0."""
+    count, states = sums.shape[:2]
+    if count > 2 and style.tile:
+        _, episodes, shared = _tiles(style.tile, count, index)
+        tiles = _tiled(masses, episodes) * (episodes < len(index))[..., None], _tiled(laters, episodes)
+        return sums.at[shared].add(jnp.einsum("kbs,kbt->kst", *tiles, precision=EXACT))
+    chosen = index == jnp.arange(count - 1)[None]
+    wide = masses if count == 2 else jnp.where(chosen[:, :, None], masses[:, None], 0)
+    pairs = jnp.einsum("bs,bt->st", wide.reshape(len(index), -1), laters, precision=EXACT)
+    return sums.at[:-1].add(pairs.reshape(-1, states, states))
+
+
+def _tiles(tile: int, count: int, index: Int[Array, "B 1"]) -> tuple[Array, Array, Array]:
+    """A counting sort into tiles that share a matrix, leaving out the identity. It gives each
+    episode's slot, each tile's episodes with B for none, and each tile's matrix."""
+    chosen, tiles = index == jnp.arange(count - 1)[None], len(index) // tile + count - 1
+    ranks = jnp.cumsum(chosen, 0)
+    needed = -(-ranks[-1] // tile)
+    ends = jnp.cumsum(needed)
+    slots = (chosen * (ranks + ((ends - needed) * tile)[None])).sum(1) - 1
+    episodes = jnp.full(tiles * tile, len(index)).at[slots].set(jnp.arange(len(index)), mode="drop", wrap_negative_indices=False)
+    shared = (jnp.arange(tiles)[:, None] >= ends[None, :-1]).sum(1)
+    return jnp.maximum(slots, 0)[:, None], episodes.reshape(tiles, tile), shared
+
+
+def _tiled(values: Array, episodes: Array) -> Array:
+    return values.at[episodes].get(mode="clip", wrap_negative_indices=False)
 
 
 def _added_in_turn(copies: Array, index: Array, values: list[Array]) -> Array:
