@@ -35,7 +35,8 @@ class Block {
     const Size row = loops_.row, lanes = loops_.lanes, group = loops_.group;
     episodes_ = episodes, cuts_.clear(), saved_.clear();
     grow(messages_, count * row), grow(scores, count * group), grow(weights, count * group);
-    largest_.assign(count * lanes, 0), shifts_.assign(count * group, 0);
+    largest_.assign(count * lanes, 0), steepest_.assign(count * group + kSpare, 0),
+        shifts_.assign(count * group, 0);
     for (Cut cut{0, 0, count, 0}; cut.width > 0;) {
       const Size most = std::max<Size>(
           (loops_.style == Style::kAlone ? 1 : 4) * kSegmentBytes / turn_bytes() / cut.width, 8);
@@ -48,8 +49,7 @@ class Block {
       for (Size at = 0; cut.begin > 0 && at < (cut.width - going) * group; ++at) {
         scores[going * group + at] += static_cast<Real>(kLog2 * earlier_[going * group + at]);
       }
-      for (Size at = 0; at < going * group; ++at)
-        earlier_[at] += exponents_[at / group * lanes + at % group];
+      for (Size at = 0; at < going * group; ++at) earlier_[at] += exponents_[at];
       cut = {cut.end, 0, going, Size(saved_.size())};
       const Real* last = segment.beliefs + Size{segment.count} * segment.width * row;
       saved_.insert(saved_.end(), last, last + going * row);
@@ -77,7 +77,7 @@ class Block {
 
   // Whether an episode's scales and, after `backward`, its messages are all below a limit.
   bool below(Real limit, int i, Size model) const {
-    bool result = true;
+    bool result = !(steepest_[i * loops_.group + model] >= limit);
     for (Size j = model; j < loops_.lanes; j += loops_.group)
       result &= !(largest_[i * loops_.lanes + j] >= limit);
     return result;
@@ -87,6 +87,7 @@ class Block {
   bool all_below(Real limit) const {
     int above = 0;
     for (Real value : largest_) above |= value >= limit;
+    for (Real value : steepest_) above |= value >= limit;
     return !above;
   }
 
@@ -100,6 +101,7 @@ class Block {
   static constexpr Size kBlockBytes = 1 << 15, kSegmentBytes = 1 << 22;
   static constexpr Size kSummed = 1 << 13;  // items in a running sum
   static constexpr int kProducts = 64;      // items whose rows stay in the fastest cache
+  static constexpr Size kSpare = 16;        // numbers past an array's end, to fill a vector
   static constexpr Size kPiece = 64;        // turns of evidence that are laid out at a time
 
   // A segment: its turns, its episodes, and where the beliefs before it are saved.
@@ -134,6 +136,7 @@ class Block {
             weights.data(),
             scores.data(),
             exponents_.data(),
+            steepest_.data(),
             largest_.data(),
             rows.values(),
             rows.in_place ? nullptr : rows.transposes.data(),
@@ -146,11 +149,12 @@ class Block {
     const Size items = (cut.end - cut.begin) * channels_ * cut.width, row = loops_.row;
     grow(beliefs_, (items + cut.width) * row), grow(predictions_, items * row),
         grow(scales_, items * loops_.group);
-    exponents_.assign(cut.width * loops_.lanes, 0);
+    grow(exponents_, cut.width * loops_.group + kSpare);
     schedule_.plan(*task_, rows, episodes_, cut.width, cut.begin, cut.end);
     if (loops_.style != Style::kAlone) schedule_.sort_stages(rows.places());
     if (task_->evidence) read_evidence(cut, scoring);
-    const Segment<Real> segment = view(cut);
+    Segment<Real> segment = view(cut);
+    if (!scoring) segment.exponents = nullptr;
     const bool first = cut.begin == 0;
     loops_.forward(segment, first ? rows.initial.data() : &saved_[cut.saved], first ? 0 : row,
                    going);
@@ -219,7 +223,7 @@ class Block {
   std::vector<double> earlier_;  // the exponents of the segments so far
   std::vector<double> shifts_;
   Buffer<Real> evidence_, lines_;
-  Buffer<Real> beliefs_, predictions_, scales_, saved_, messages_, exponents_, largest_;
+  Buffer<Real> beliefs_, predictions_, scales_, saved_, messages_, exponents_, steepest_, largest_;
 };
 
 }  // namespace omle

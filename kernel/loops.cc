@@ -54,8 +54,22 @@ struct Kernel : Vectors<Real, kLanes, kGroup> {
       const Vector scale = P::scale(P::sum(total));
       for (Size j = 0; j < row; j += kLanes) store(after + at + j, mass(j) * scale);
       P::store_group(g.scales + (first + i) * kGroup, scale);
-      add(g.exponents + i * kLanes, P::exponent(scale));
-      store(g.largest + i * kLanes, max(scale, load(g.largest + i * kLanes)));
+    }
+  }
+
+  // Fills `exponents` and raises `steepest`, for a whole vector of episodes at a time.
+  static OMLE_INLINE void count_scales(const Segment<Real>& g) {
+    constexpr int kWide = kVectorBytes / sizeof(Real);
+    using Wide = Vectors<Real, kWide, 1>;
+    for (Size at = 0; at < g.width * kGroup; at += kWide) {
+      typename Wide::Vector exponent{}, steepest = Wide::load(g.steepest + at);
+      for (Size k = 0; k < g.count && g.stages[k].live * kGroup > at; ++k) {
+        const auto scale = Wide::load_any(g.scales + k * g.width * kGroup + at,
+                                          Wide::first_lanes(g.stages[k].live * kGroup - at));
+        exponent += scale == 0 ? scale : Wide::exponent(scale),
+            steepest = Wide::max(scale, steepest);
+      }
+      Wide::store(g.exponents + at, exponent), Wide::store(g.steepest + at, steepest);
     }
   }
 
@@ -71,6 +85,7 @@ struct Kernel : Vectors<Real, kLanes, kGroup> {
       const Vector scale = spread(g.scales + (first + i) * kGroup);
       const Vector weight = spread(g.weights + i * kGroup);
       Vector largest = load(g.largest + i * kLanes);
+      if constexpr (kStyle == Style::kRuns) __builtin_prefetch(before + at);
       for (Size j = 0; j < row; j += kLanes) {
         Vector message = min((load(g.messages + at + j) + kFloor) * scale, all(kCap));
         largest = max(message, largest);
@@ -125,13 +140,14 @@ struct Kernel : Vectors<Real, kLanes, kGroup> {
         forward_stage(g, k * g.width, g.stages[k].live, moves, emits, observes);
       });
     }
+    if (g.exponents) count_scales(g);
     for (Size i = going; i < g.width; ++i) {
       const Real* last = g.beliefs + (Size{g.ends[i]} * g.width + i) * row;
       Vector total = load(last);
       for (Size j = kLanes; j < row; j += kLanes) total += load(last + j);
       total = P::sum(total);
       P::store_group(g.scores + i * kGroup,
-                     P::log(total) + Real(kLog2) * load(g.exponents + i * kLanes));
+                     P::log(total) + Real(kLog2) * spread(g.exponents + i * kGroup));
       for (Size j = 0; j < row; j += kLanes) store(g.messages + i * row + j, 1 / total);
     }
   }

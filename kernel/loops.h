@@ -55,8 +55,9 @@ struct Segment {
   Real* messages;            // a row
   Real* weights;             // a number for each model
   Real* scores;              // a number for each model
-  Real* exponents;           // a vector: the base-2 logarithm of all that rescaling has divided by
-  Real* largest;             // a vector: the largest scale or message
+  Real* exponents;  // for each model: the base-2 logarithm of all that rescaling has divided by
+  Real* steepest;   // for each model: the largest scale
+  Real* largest;    // a vector: the largest message
 
   // By the indices in `matrix` and `emission`. Tiles can do without transposes.
   const Real *matrices, *transposes, *emissions;
@@ -71,7 +72,7 @@ struct Loops {
   Style style;
 
   // Starts from the rows `start`, which are `stride` apart. Episodes from `going` on end here, and
-  // get a score and their first backward message.
+  // get a score and their first backward message. If none does, `exponents` may be null.
   void (*forward)(const Segment<Real>&, const Real* start, Size stride, int going);
   // Adds to the gradients, but for those of tiles' matrices, and to that of `start` unless it is
   // null.

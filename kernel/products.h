@@ -85,11 +85,13 @@ struct Runs : Vectors<Real, kLanes, 1> {
       for (int s = 0; s < kLanes; ++s) right[s] = load(matrix + s * kLanes);
       for (const int end = g.run_ends[first + i]; i < end; ++i) {
         const Size episode = g.order[first + i];
-        const Real* left = in + episode * kLanes;
-        Vector sums[] = {all(left[0]) * right[0], all(left[1]) * right[1]};
+        const Real* left = plain(in + episode * kLanes);
+        __builtin_prefetch(out + (episode + g.width) * kLanes);  // for the next stage
+        Vector sums[4];
         OMLE_UNROLL
-        for (int s = 2; s < kLanes; ++s) sums[s % 2] += all(left[s]) * right[s];
-        store(out + episode * kLanes, sums[0] + sums[1]);
+        for (int s = 0; s < kLanes; ++s)
+          sums[s % 4] = s < 4 ? all(left[s]) * right[s] : sums[s % 4] + all(left[s]) * right[s];
+        store(out + episode * kLanes, (sums[0] + sums[1]) + (sums[2] + sums[3]));
       }
     }
   }
@@ -101,7 +103,7 @@ struct Runs : Vectors<Real, kLanes, 1> {
       Vector sums[kLanes] = {};
       for (const int end = g.run_ends[first + i]; i < end; ++i) {
         const Size episode = g.order[first + i];
-        const Real* left = g.beliefs + (first + episode) * kLanes;
+        const Real* left = plain(g.beliefs + (first + episode) * kLanes);
         const Vector right = load(g.predictions + (first + episode) * kLanes) * g.weights[episode];
         OMLE_UNROLL
         for (int s = 0; s < kLanes; ++s) sums[s] += all(left[s]) * right;
@@ -187,7 +189,9 @@ struct Tiles : Vectors<Real, kLanes, 1> {
       Vector sums[kRows][kCount] = {};
       for (int n = 0; n < count; ++n) {
         const Size at = items[n] * row;
-        accumulate(sums, [&](int r) { return left[at + r]; }, right + at, first_lanes(kLanes));
+        accumulate(
+            sums, [own = plain(left + at)](int r) { return own[r]; }, right + at,
+            first_lanes(kLanes));
       }
       OMLE_UNROLL
       for (int r = 0; r < kRows; ++r) {

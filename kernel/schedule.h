@@ -134,16 +134,23 @@ class Schedule {
       for (Size c = 0; c < channels; ++c) {
         const Size first = shape.first_codes() + shape.channels[c].code,
                    blank = shape.channels[c].blank();
-        Size item = ((from - begin) * channels + c) * width + i;
-        for (Size step = from - 1; step < stop; ++step, item += channels * width) {
-          const Size action = at_most(actions[start + step], last_action);
-          const Size row = first + std::min(step, last_emission) * by_step + action * by_action +
-                           at_most(symbols[(start + step) * channels + c], blank);
-          emission[item] = emissions[row] < 0 ? rows.build_emission(row) : emissions[row];
-          if (c > 0) continue;
-          const Size move = std::min(step, last_move) * (last_action + 1) + action;
-          matrix[item] = matrices[move] < 0 ? rows.build_matrix(move) : matrices[move];
-        }
+        const Size item = ((from - begin) * channels + c) * width + i;
+        std::int32_t *own_emission = emission.data() + item, *own_matrix = matrix.data() + item;
+        const Integer *taken = actions + start, *seen = symbols + start * channels + c;
+        auto find = [&](auto stationary) {
+          for (Size step = from - 1, at = 0; step < stop; ++step, at += channels * width) {
+            const Size action = at_most(taken[step], last_action);
+            Size row = first + action * by_action + at_most(seen[step * channels], blank),
+                 move = action;
+            if (!stationary) {
+              row += std::min(step, last_emission) * by_step;
+              move += std::min(step, last_move) * (last_action + 1);
+            }
+            own_emission[at] = emissions[row] < 0 ? rows.build_emission(row) : emissions[row];
+            own_matrix[at] = matrices[move] < 0 ? rows.build_matrix(move) : matrices[move];
+          }
+        };
+        shape.longest() == 1 ? find(std::true_type{}) : find(std::false_type{});
       }
     }
   }
@@ -151,20 +158,21 @@ class Schedule {
   // A counting sort of some stages' items, counted from the first of those stages. Its cost does
   // not grow with the matrices that they do not use.
   void sort(Size begin, Size end, Size matrices, std::int32_t* sorted) {
-    auto each_item = [&](auto visit) {
+    auto each_item = [&, width = width_](auto visit) {
       for (Size k = begin; k < end; ++k) {
-        const std::int32_t *own = &matrix[k * width_], offset = int((k - begin) * width_);
+        const std::int32_t *own = &matrix[k * width], offset = int((k - begin) * width);
         for (int i = 0, live = stages[k].moves ? stages[k].live : 0; i < live; ++i)
           visit(own[i], offset + i);
       }
     };
     grow(counts_, matrices), used_.clear(), starts_.assign(1, 0);
+    std::int32_t* counts = counts_.data();
     each_item([&](int place, int) {
-      if (counts_[place]++ == 0) used_.push_back(place);
+      if (counts[place]++ == 0) used_.push_back(int{place});
     });
     for (int place : used_)
-      starts_.push_back(starts_.back() + std::exchange(counts_[place], starts_.back()));
-    each_item([&](int place, int item) { sorted[counts_[place]++] = item; });
+      starts_.push_back(starts_.back() + std::exchange(counts[place], starts_.back()));
+    each_item([&](int place, int item) { sorted[counts[place]++] = item; });
     for (int place : used_) counts_[place] = 0;
   }
 

@@ -28,6 +28,13 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
+// The pointer, as a register of its own. x86 splits an instruction whose address has an index.
+template <class T>
+OMLE_INLINE T* plain(T* pointer) {
+  __asm__("" : "+r"(pointer));
+  return pointer;
+}
+
 // Vectors of kLanes numbers, in which lane i belongs to model i % kGroup.
 template <class Real, int kLanes, int kGroup>
 struct Vectors {
