@@ -14,10 +14,18 @@ class Block {
  public:
   Rows<Real> rows;
   Buffer<Real> scores, weights;  // of episode i under model m at i * group + m
+  Buffer<Real>
+      messages;  // a row for each: after `forward` at its end, and after `backward` at its start
+  Buffer<Real> last;  // a row for each: the belief at its end, if `forward` was given starts
 
   void reset(const Task<Real>& task, const Loops<Real>& loops, Size steps) {
     task_ = &task, loops_ = loops, channels_ = task.shape->channels.size(), summed_ = 0;
     rows.reset(task, loops, steps);
+  }
+
+  std::int32_t turns_for(Size steps) const {
+    const Size merged = std::max<Size>(rows.merged, 1);
+    return std::int32_t((steps + 2 * merged - 1) / merged);
   }
 
   // How many episodes of so many turns make a block.
@@ -30,11 +38,12 @@ class Block {
     return int(std::clamp<Size>(fitting, 8, 64));
   }
 
-  // Fills `scores` for some episodes, which come longest first.
-  void forward(const Episode* episodes, int count) {
+  // Fills `scores` for some episodes, which come longest first. They begin with the rows `starts`
+  // if there are any, and else with the model's first belief.
+  void forward(const Episode* episodes, int count, const Real* starts = nullptr) {
     const Size row = loops_.row, lanes = loops_.lanes, group = loops_.group;
-    episodes_ = episodes, cuts_.clear(), saved_.clear();
-    grow(messages_, count * row), grow(scores, count * group), grow(weights, count * group);
+    episodes_ = episodes, starts_ = starts, cuts_.clear(), saved_.clear();
+    grow(messages, count * row), grow(scores, count * group), grow(weights, count * group);
     largest_.assign(count * lanes, 0), steepest_.assign(count * group + kSpare, 0),
         shifts_.assign(count * group, 0);
     for (Cut cut{0, 0, count, 0}; cut.width > 0;) {
@@ -45,23 +54,29 @@ class Block {
       while (going < cut.width && episodes[going].turns > cut.end) ++going;
       cuts_.push_back(cut);
       const Segment<Real> segment = run_forward(cut, going, true);
+      for (Size i = going; starts && i < cut.width; ++i) {
+        grow(last, count * row);
+        std::copy_n(segment.beliefs + (segment.ends[i] * Size{cut.width} + i) * row, row,
+                    &last[i * row]);
+      }
       if (cut.begin == 0) earlier_.assign(going * group, 0);
       for (Size at = 0; cut.begin > 0 && at < (cut.width - going) * group; ++at) {
         scores[going * group + at] += static_cast<Real>(kLog2 * earlier_[going * group + at]);
       }
       for (Size at = 0; at < going * group; ++at) earlier_[at] += exponents_[at];
       cut = {cut.end, 0, going, Size(saved_.size())};
-      const Real* last = segment.beliefs + Size{segment.count} * segment.width * row;
-      saved_.insert(saved_.end(), last, last + going * row);
+      const Real* reached = segment.beliefs + Size{segment.count} * segment.width * row;
+      saved_.insert(saved_.end(), reached, reached + going * row);
     }
   }
 
-  // Adds the gradient under `weights` to `rows`.
+  // Adds the gradient under `weights` to `rows`, except that by any given starts.
   void backward() {
     for (auto cut = cuts_.rbegin(); cut != cuts_.rend(); ++cut) {
       const Segment<Real> segment =
           cut == cuts_.rbegin() ? view(*cut) : run_forward(*cut, cut->width, false);
-      loops_.backward(segment, cut->begin == 0 ? rows.initial_gradient.data() : nullptr);
+      loops_.backward(segment,
+                      cut->begin == 0 && !starts_ ? rows.initial_gradient.data() : nullptr);
       if (loops_.style == Style::kTiles && task_->gradient.initial) add_outer_products(segment);
       if (task_->by_evidence) write_posteriors(*cut);
       summed_ += Size{segment.count} * segment.width;
@@ -102,7 +117,7 @@ class Block {
   static constexpr Size kSummed = 1 << 13;  // items in a running sum
   static constexpr int kProducts = 64;      // items whose rows stay in the fastest cache
   static constexpr Size kSpare = 16;        // numbers past an array's end, to fill a vector
-  static constexpr Size kPiece = 64;        // turns of evidence that are laid out at a time
+  static constexpr Size kStretch = 64;      // turns of evidence that are laid out at a time
 
   // A segment: its turns, its episodes, and where the beliefs before it are saved.
   struct Cut {
@@ -132,7 +147,7 @@ class Block {
             predictions_.data(),
             scales_.data(),
             schedule_.ends.data(),
-            messages_.data(),
+            messages.data(),
             weights.data(),
             scores.data(),
             exponents_.data(),
@@ -155,23 +170,23 @@ class Block {
     if (task_->evidence) read_evidence(cut, scoring);
     Segment<Real> segment = view(cut);
     if (!scoring) segment.exponents = nullptr;
-    const bool first = cut.begin == 0;
-    loops_.forward(segment, first ? rows.initial.data() : &saved_[cut.saved], first ? 0 : row,
-                   going);
+    const Real* starts = cut.begin > 0 ? &saved_[cut.saved] : starts_;
+    loops_.forward(segment, starts ? starts : rows.initial.data(), starts ? row : 0, going);
     return segment;
   }
 
-  // Calls `visit(i, turn, turns, rows)` for each piece of each episode of a segment. The rows of
-  // its evidence are `turn_size(cut)` apart.
+  // Calls `visit(i, observation, turns, rows)` for each stretch of each episode of a segment. The
+  // rows of its evidence are `turn_size(cut)` apart.
   template <class Visit>
-  void each_piece(const Cut& cut, Visit visit) {
+  void each_stretch(const Cut& cut, Visit visit) {
     for (Size i = 0; i < cut.width; ++i) {
-      const Size end = std::min<Size>(cut.end, episodes_[i].turns);
-      for (Size turn = cut.begin; turn < end; turn += kPiece) {
-        const Size item = ((turn - cut.begin + 1) * channels_ - 1) * cut.width + i;
-        visit(i, turn, int(std::min(kPiece, end - turn)), &evidence_[item * loops_.row]);
-      }
+      const Size end = std::min<Size>(cut.end, episodes_[i].turns), offset = episodes_[i].offset;
+      for (Size turn = std::max<Size>(cut.begin, offset > 0); turn < end; turn += kStretch)
+        visit(i, offset + turn, int(std::min(kStretch, end - turn)), evidence(cut, turn, i));
     }
+  }
+  Real* evidence(const Cut& cut, Size turn, Size i) {
+    return &evidence_[(((turn - cut.begin + 1) * channels_ - 1) * cut.width + i) * loops_.row];
   }
   Size turn_size(const Cut& cut) const { return channels_ * cut.width * loops_.row; }
 
@@ -179,27 +194,28 @@ class Block {
     const Shape& shape = *task_->shape;
     const Size group = loops_.group;
     grow(evidence_, (cut.end - cut.begin + 3) * turn_size(cut));  // `transpose` rounds up
-    lines_.assign(loops_.row * kPiece, 0);
-    each_piece(cut, [&](Size i, Size turn, int turns, Real* evidence) {
+    lines_.assign(loops_.row * kStretch, 0);
+    if (cut.begin == 0) std::fill_n(evidence(cut, 0, 0), cut.width * loops_.row, 1);  // for pieces
+    each_stretch(cut, [&](Size i, Size turn, int turns, Real* own) {
       for (Size m = 0; m < group; ++m) {
         const Size at = task_->evidence_at(std::min(m, task_->models - 1), episodes_[i].index);
         const double shift =
             loops_.exponentiate(task_->evidence + at + turn, shape.evidence_line, int(shape.states),
-                                turns, &lines_[m * kPiece], group * kPiece);
+                                turns, &lines_[m * kStretch], group * kStretch);
         if (scoring) shifts_[i * group + m] += shift;
       }
-      loops_.transpose(lines_.data(), kPiece, loops_.row, turns, evidence, turn_size(cut));
+      loops_.transpose(lines_.data(), kStretch, loops_.row, turns, own, turn_size(cut));
     });
   }
 
   void write_posteriors(const Cut& cut) {
     const Shape& shape = *task_->shape;
-    each_piece(cut, [&](Size i, Size turn, int turns, const Real* posteriors) {
-      loops_.transpose(posteriors, turn_size(cut), turns, loops_.row, lines_.data(), kPiece);
+    each_stretch(cut, [&](Size i, Size turn, int turns, const Real* posteriors) {
+      loops_.transpose(posteriors, turn_size(cut), turns, loops_.row, lines_.data(), kStretch);
       for (Size m = 0; m < task_->models; ++m) {
         Real* to = task_->by_evidence + task_->evidence_at(m, episodes_[i].index) + turn;
         for (Size s = 0; s < shape.states; ++s)
-          std::copy_n(&lines_[(s * loops_.group + m) * kPiece], turns,
+          std::copy_n(&lines_[(s * loops_.group + m) * kStretch], turns,
                       to + s * shape.evidence_line);
       }
     });
@@ -217,13 +233,14 @@ class Block {
   const Task<Real>* task_;
   Loops<Real> loops_;
   const Episode* episodes_;
+  const Real* starts_;
   Size channels_, summed_;
   Schedule<Real> schedule_;
   std::vector<Cut> cuts_;
   std::vector<double> earlier_;  // the exponents of the segments so far
   std::vector<double> shifts_;
   Buffer<Real> evidence_, lines_;
-  Buffer<Real> beliefs_, predictions_, scales_, saved_, messages_, exponents_, steepest_, largest_;
+  Buffer<Real> beliefs_, predictions_, scales_, saved_, exponents_, steepest_, largest_;
 };
 
 }  // namespace omle

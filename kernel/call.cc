@@ -65,8 +65,8 @@ Loops<Real> loops_for(const Call& call) {
   const Loops<Real> loops = choose(shape.states, call.models, Style::kAlone);
   const Size length = call.actions.dimensions()[2], steps = call.episodes * length;
   if (seldom_used(shape, steps, 8)) return choose(shape.states, call.models, Style::kTiles);
-  const bool shared =
-      call.episodes >= 4 * shape.actions && steps_to_merge(shape, loops, length, steps) == 0;
+  const bool shared = call.episodes * (1 + length / kPieceSteps[0]) >= 4 * shape.actions &&
+                      steps_to_merge(shape, loops, length, steps) == 0;
   return shared ? choose(shape.states, call.models, Style::kRuns) : loops;
 }
 

@@ -14,6 +14,7 @@ namespace omle {
 
 struct Episode {
   std::int32_t index, steps, turns;
+  std::int32_t offset = 0;  // for a piece, the steps before it; it then has no first observation
 };
 
 template <class Real>
@@ -78,7 +79,9 @@ class Schedule {
       const Size start = task.shape->first_channels[c].code,
                  blank = task.shape->first_channels[c].blank();
       for (Size i = 0; i < width; ++i) {
-        const Size key = start + at_most(first[episodes[i].index * channels + c], blank);
+        const Size key =
+            start +
+            (episodes[i].offset ? blank : at_most(first[episodes[i].index * channels + c], blank));
         emission[c * width + i] = places[key] < 0 ? rows.build_emission(key) : places[key];
       }
     }
@@ -100,8 +103,8 @@ class Schedule {
                from = std::max<Size>(begin, 1);
     const std::int32_t* places = rows.matrices.places.data();
     for (Size i = 0; i < width; ++i) {
-      const Integer *seen = symbols + episodes[i].index * length,
-                    *taken = actions + episodes[i].index * length;
+      const Integer *seen = symbols + episodes[i].index * length + episodes[i].offset,
+                    *taken = actions + episodes[i].index * length + episodes[i].offset;
       const Size stop = std::min<Size>(episodes[i].steps, (end - 1) * kMerged);
       std::int32_t* out = matrix.data() + (from - begin) * width + i;
       for (Size step = (from - 1) * kMerged; step < stop; step += kMerged, out += width) {
@@ -129,7 +132,7 @@ class Schedule {
     const std::int32_t *matrices = rows.matrices.places.data(),
                        *emissions = rows.emissions.places.data();
     for (Size i = 0; i < width; ++i) {
-      const Size start = episodes[i].index * task.episodes.length,
+      const Size start = episodes[i].index * task.episodes.length + episodes[i].offset,
                  stop = std::min<Size>(episodes[i].steps, end - 1);
       for (Size c = 0; c < channels; ++c) {
         const Size first = shape.first_codes() + shape.channels[c].code,

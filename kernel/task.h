@@ -6,6 +6,7 @@
 
 #include "block.h"
 #include "exact.h"
+#include "pieces.h"
 
 namespace omle {
 
@@ -15,10 +16,10 @@ class Worker {
  public:
   void run(Task<Real>& task, const Loops<Real>& loops) {
     const Size steps = list_episodes(task);
-    untrusted_.assign(episodes_.size(), 0), any_untrusted_ = false;
+    untrusted_.assign(episodes_.size(), 0), tries_ = untrusted_, any_untrusted_ = false;
     if (task.by_evidence) clear_unused_posteriors(task);
-    // An episode that fails in the backward pass has already added to the gradient.
-    if (!fast_pass(task, loops, steps)) fast_pass(task, loops, steps);
+    // An episode that fails in the backward pass, or as pieces, has already added to the gradient.
+    for (bool clean = false; !clean;) clean = fast_pass(task, loops, steps);
     if (task.gradient.initial) block_.rows.write_gradients();
     for (Size m = 0; any_untrusted_ && m < task.models; ++m) exact_pass(task, m);
   }
@@ -26,6 +27,8 @@ class Worker {
   Size bytes() const { return block_.bytes() + episodes_.size() * sizeof(Episode); }
 
  private:
+  static constexpr Size kFew = 8;  // episodes of like length, which are enough to fill a block
+
   // Lists the episodes that are needed, longest first, and returns their number of steps.
   Size list_episodes(const Task<Real> task) {
     Size count = 0, total = 0;
@@ -57,11 +60,9 @@ class Worker {
     if (task.gradient.initial) task.gradient.clear(*task.shape, task.models);
     block_.reset(task, loops, steps);
     std::fill_n(task.totals, task.models, 0);
-    const std::int32_t merged = std::max(1, int(block_.rows.merged));
     Episode last{0, -1, 0};
     for (Episode& episode : episodes_) {
-      if (episode.steps != last.steps)
-        last = {0, episode.steps, (episode.steps + 2 * merged - 1) / merged};
+      if (episode.steps != last.steps) last = {0, episode.steps, block_.turns_for(episode.steps)};
       episode.turns = last.turns;
     }
     const Size size = episodes_.size(), group = loops.group;
@@ -69,6 +70,15 @@ class Worker {
     for (Size begin = 0, count; begin < size; begin += count) {
       const Episode* episodes = &episodes_[begin];
       std::uint8_t* untrusted = &untrusted_[begin];
+      const bool alone = begin + kFew > size || episodes[kFew - 1].steps < episodes->steps / 2;
+      if (alone && !*untrusted && Pieces<Real>::suit(*task.shape, episodes->steps, tries_[begin])) {
+        count = 1;
+        if (!pieces_.run(task, loops, block_, *episodes, tries_[begin]))
+          ++tries_[begin], clean = false;
+        for (Size m = 0; m < task.models; ++m)
+          task.totals[m] += task.record(m, episodes->index, pieces_.scores[m]);
+        continue;
+      }
       count = std::min<Size>(block_.width_for(episodes->turns), size - begin);
       block_.forward(episodes, int(count));
       find_untrusted(task, group, count, untrusted);
@@ -131,8 +141,10 @@ class Worker {
   }
 
   Block<Real> block_;
+  Pieces<Real> pieces_;
   std::vector<Episode> episodes_;
   std::vector<std::uint8_t> untrusted_;  // for each of `episodes_`, a bit for each model
+  std::vector<std::uint8_t> tries_;      // for each, how often it has failed as pieces
   bool any_untrusted_;
 };
 

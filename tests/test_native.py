@@ -79,6 +79,16 @@ def test_recomputes_long_episodes_in_segments(states, models, length, copies):
     assert_copies(stack, data, copies)
 
 
+@pytest.mark.parametrize(("states", "stay"), [(3, 0), (20, 0), (3, 0.9999)])
+def test_one_long_episode_goes_in_pieces_only_where_the_chain_forgets(states, stay):
+    (model,), data = random_case(0, states, 2, **PLAIN, episodes=1, length=8200)
+    moves, emission = (1 - stay) * model.transition + stay * np.eye(states), model.emission
+    model = om.POMDP(model.initial, moves, 0.02 * emission + 0.98 / 3 if stay else emission)
+    if states == 3 and not stay:
+        assert_copies([model] * 5, data, 1)  # without evidence, steps are merged
+    assert_evidence([model], data, 0.01 * random_evidence(0, [model], data), 3e-4)
+
+
 def test_evidence_of_long_episodes_is_counted_once():
     stack, data = random_case(0, 8, 1, **PLAIN, episodes=1, models=5, length=700)
     data = data[np.zeros(8, int)]
