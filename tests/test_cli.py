@@ -70,16 +70,33 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"jax", "numpy", "pandas", "matplotlib", "gymnasium"}
 
 
+CACHED = """
+import os, pathlib, sys, types
+from omle_jax.cli import main, terminal
+
+def run(**flags):
+    import jax
+
+    found, entries = [], pathlib.Path(os.environ["XDG_CACHE_HOME"], "omle_jax")
+    for _ in range(3):
+        jax.clear_caches()
+        found.append(int(jax.jit(abs)(-7)))
+        for file in entries.glob("jit_abs-*-cache"):
+            found.append("whole" if file.stat().st_size > 20 else "damaged")
+            file.write_bytes(file.read_bytes()[:20])
+    return terminal.Result([" ".join(map(str, found))])
+
+sys.argv = ["omle", "inspect", "tiger"]
+sys.modules["omle_jax.cli.inspect"] = types.SimpleNamespace(run=run, __spec__=None)
+main.main()
+"""
+
+
 def test_compilations_are_cached_and_a_damaged_or_unwritable_cache_is_harmless(tmp_path):
-    line = "-m omle_jax learn blind-lock --learner deterministic --episodes 40 --quiet --json"
-    cached = python(*line.split(), XDG_CACHE_HOME=str(tmp_path))
-    file = next((tmp_path / "omle_jax").iterdir())
-    file.write_bytes(damaged := file.read_bytes()[:20])
-    assert python(*line.split(), XDG_CACHE_HOME=str(tmp_path)).stderr == ""
-    assert file.read_bytes() != damaged
-    uncached = python(*line.split(), XDG_CACHE_HOME=str(file))
-    assert (uncached.stdout, uncached.stderr) == (cached.stdout, "")
-    assert json.loads(cached.stdout)["episodes"] == 40
+    (tmp_path / "file").touch()
+    for home, said in ((tmp_path, "7 whole 7 whole 7 whole\n"), (tmp_path / "file", "7 7 7\n")):
+        done = python("-c", CACHED, XDG_CACHE_HOME=str(home))
+        assert done.stdout == said and all("working" in line for line in done.stderr.splitlines())
 
 
 def test_the_version_names_the_kernel(omle, monkeypatch):
