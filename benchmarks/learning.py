@@ -21,7 +21,7 @@ import suite
 
 import omle_jax as om
 from omle_jax.learners.oom_ucb import squared_residuals
-from omle_jax.learners.run import History
+from omle_jax.learners.protocol import History
 from omle_jax.model.core import as_learner_sees
 
 FIRST_SEED = 2000  # the defaults were tuned on seeds below 200

@@ -16,7 +16,7 @@ import omle_jax as om
 from omle_jax.base.arrays import replaced
 from omle_jax.data.columns import Columns, positions_within
 from omle_jax.data.row_index import RowIndex
-from omle_jax.learners.run import History, Run
+from omle_jax.learners.protocol import History, Run
 from omle_jax.model.spaces import Spaces
 from omle_jax.storage.archive import read_archive, write_archive
 
@@ -123,7 +123,9 @@ def examples_3():
         covariates=np.array([[[1, 2.5], [1, 0.1]]]),
         states=np.array([[0, 1]], np.int32),
     )
-    return {"model": model, "episodes": data}
+    policy = examples_2()["policy"]
+    run = Run(policy, model, data, History([{"round": 1}]), 0.5, "a status")
+    return {"model": model, "policy": policy, "episodes": data, "run": run}
 
 
 def assert_same(found, expected):
@@ -166,6 +168,7 @@ def path(tmp_path):
 def test_files_of_every_version_open(kind):
     assert_same(om.load(SAVED / f"{kind}-v1.omle"), examples()[kind])
     assert_same(om.load(SAVED / f"{kind}-v2.omle"), examples_2()[kind])
+    assert_same(om.load(SAVED / f"{kind}-v3.omle"), examples_3()[kind])
 
 
 def test_a_version_2_log_and_its_fit_give_the_answers_that_they_gave():

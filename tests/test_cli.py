@@ -58,7 +58,7 @@ def bandit(monkeypatch):
 
 
 def python(*arguments, **variables):
-    own = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    own = {name: value for name, value in os.environ.items() if "_CACHE_" not in name}
     command = [sys.executable, *arguments]
     return subprocess.run(command, env=own | variables, capture_output=True, text=True, check=True)
 
@@ -80,8 +80,8 @@ def run(**flags):
     found, entries = [], pathlib.Path(os.environ["XDG_CACHE_HOME"], "omle_jax")
     for _ in range(3):
         jax.clear_caches()
-        found.append(int(jax.jit(abs)(-7)))
-        for file in entries.glob("jit_abs-*-cache"):
+        found.append(int(jax.jit(lambda x: -x)(-7)))
+        for file in entries.glob("*lambda*-cache"):
             found.append("whole" if file.stat().st_size > 20 else "damaged")
             file.write_bytes(file.read_bytes()[:20])
     return terminal.Result([" ".join(map(str, found))])

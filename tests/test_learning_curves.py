@@ -5,7 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import omle_jax as om
-from omle_jax.learners.run import History
+from omle_jax.learners.protocol import History
 
 
 def drawn(runs, **options):

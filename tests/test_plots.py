@@ -11,7 +11,7 @@ from oracles import FORMS, path_probabilities, random_model
 from scipy import stats
 
 import omle_jax as om
-from omle_jax.learners.run import History
+from omle_jax.learners.protocol import History
 from omle_jax.model.spaces import Spaces
 
 # As mathematics, the first of each pair would not even parse.

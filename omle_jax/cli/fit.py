@@ -24,7 +24,7 @@ from omle_jax.formats.atomic import (
     write_csv,
 )
 from omle_jax.model.core import channels_of
-from omle_jax.model.entries import entries_frame
+from omle_jax.model.parameters import entries_frame
 from omle_jax.model.pomdp import POMDP
 from omle_jax.storage.archive import MODEL_FILE, RUN_FILE, read_archive, write_archive
 
@@ -234,6 +234,7 @@ def _save(fitted: Any, data: Episodes, folder: Path, command: str, flags: Any) -
     tables = {
         f"{name}.csv": rows.drop(columns=unused, errors="ignore").dropna(axis=1, how="all")
         for name, rows in entries_frame(fitted.model).groupby("table", sort=False)
+        if name in _TABLES
     }
     if data.spaces.covariates:
         tables["coefficients.csv"] = fitted.coefficients

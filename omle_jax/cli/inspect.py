@@ -37,6 +37,8 @@ def run(*, source: str) -> Result:
 
 
 def _assessment(model: POMDP) -> list[str]:
+    if model.spaces.covariates:
+        return ["No learner takes covariates; omle plan takes their values, with --covariates."]
     try:
         model = joint(model)
     except ValueError as error:

@@ -182,6 +182,7 @@ def plan(
     covariates: Annotated[
         list[str] | None, flag("NAME=X", "A covariate's value throughout. Repeatable.")
     ] = None,
+    bins: Annotated[int | None, flag("N", "The most intervals of each measurement.")] = None,
     tolerance: Annotated[
         float, flag("X", "Stop once the gap is this share of what is at stake.")
     ] = 1e-5,

@@ -9,7 +9,7 @@ from typing import Any
 from omle_jax import plots
 from omle_jax.cli.terminal import say
 from omle_jax.formats.atomic import opens_with, replacing
-from omle_jax.learners.run import Run
+from omle_jax.learners.protocol import Run
 from omle_jax.model.pomdp import POMDP
 
 Drawings = dict[str, Callable[[], Any]]

@@ -22,6 +22,7 @@ def run(
     reward: list[str] | None,
     cost: list[str] | None,
     covariates: list[str] | None,
+    bins: int | None,
     tolerance: float,
     seconds: float | None,
     beliefs: int | None,
@@ -49,6 +50,7 @@ def run(
             tolerance=tolerance,
             seconds="auto" if seconds is None else None if seconds == math.inf else seconds,
             beliefs=beliefs,
+            bins=bins,
             progress=False if quiet else None,
         )
     if out is not None and foreign:

@@ -7,7 +7,7 @@ import numpy as np
 
 from omle_jax.base.checks import check_count
 from omle_jax.data.episodes import Episodes
-from omle_jax.learners.run import History
+from omle_jax.learners.protocol import History
 from omle_jax.plots.canvas import axes, finish, legend
 
 if TYPE_CHECKING:

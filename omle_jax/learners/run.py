@@ -1,1 +1,0 @@
-from omle_jax.learners.protocol import History as History, Run as Run
