@@ -175,7 +175,7 @@ def test_measurements_are_densities_alone_and_bins_beside_labels():
     x, y = om.plots.emission(model, channel="n").lines[1].get_data()
     np.testing.assert_allclose(y, stats.poisson(20).pmf(x), atol=1e-5)
     ax = om.plots.emission(model)
-    edge = float(ax.get_xticklabels()[0].get_text().split()[-1])
+    edge = float(ax.get_xticklabels()[0].get_text().split()[-1].rstrip("]"))
     np.testing.assert_allclose(
         panels(ax)[0, :, 0], stats.norm([0, 10], [1, 2]).cdf(edge), atol=1e-6
     )

@@ -8,6 +8,7 @@ import numpy as np
 from omle_jax.base.arrays import in_two_parts
 from omle_jax.base.checks import check_count
 from omle_jax.data.episodes import Episodes, check_episodes
+from omle_jax.model.bins import bin_labels
 from omle_jax.model.core import Channel, channels_of, stacked
 from omle_jax.model.emissions import Emission
 from omle_jax.model.pomdp import POMDP, check_model
@@ -49,7 +50,7 @@ def transition(
     check_model(model)
     model = model if covariates is None else model.at(covariates)
     table, when = _at(stacked(model.transition, 3), step)
-    when += " at the covariates' reference" * (model.spaces.covariates is not None)
+    when += "\nat reference values" * (model.spaces.covariates is not None)
     actions, titles = _actions(model.spaces, action)
     states = _texts(model.state_labels)
     ax = draw_panels(ax, table[actions], titles, states, states)
@@ -160,10 +161,9 @@ def _binned(kind: Emission) -> tuple[np.ndarray, list[str]]:
 
     whole = not kind.supports(np.array(0.5))
     edges = MaxNLocator(5, integer=whole).tick_values(*_reach(kind, 0.1))[1:-1]
-    edges = list(edges) or [0.0]
+    edges = [float(f"{edge:.12g}") for edge in edges] or [0.0]
     below = kind[..., None].cdf(*in_two_parts(np.array(edges)))
-    texts = [*(f"≤ {edge:.10g}" for edge in edges), f"> {edges[-1]:.10g}"]
-    return np.diff(below, prepend=0, append=1), texts
+    return np.diff(below, prepend=0, append=1), list(bin_labels(edges))
 
 
 def _densities(
