@@ -107,7 +107,7 @@ def decode(
     out: Path | None,
     ahead: int | None,
     actions: str | None,
-    given: str,
+    given: Any,
     path: bool,
     overwrite: bool,
     quiet: bool,
