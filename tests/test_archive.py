@@ -15,7 +15,7 @@ from oracles import FORMS, random_model
 import omle_jax as om
 from omle_jax.base.arrays import replaced
 from omle_jax.data.columns import Columns, positions_within
-from omle_jax.data.row_index import RowIndex
+from omle_jax.data.frames import RowIndex
 from omle_jax.learners.protocol import History, Run
 from omle_jax.model.spaces import Spaces
 from omle_jax.storage.archive import read_archive, write_archive

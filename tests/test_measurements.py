@@ -406,6 +406,12 @@ def test_readings_pay_and_covariates_are_held():
     np.testing.assert_allclose(shares @ moves, shares, atol=1e-6)
 
 
+def test_a_learner_is_paid_the_readings_themselves():
+    model = om.POMDP([1], [[[1]]] * 2, om.Gaussian([[0], [3]], 1), 1.0, 1, emission_given="action")
+    run = om.learn(model, om.OMLE(), episodes=12, key=KEY)
+    assert len(np.unique(run.data.rewards)) == 12
+
+
 def test_the_value_of_readings_has_the_likelihood_ratio_interval():
     values = np.random.default_rng(0).normal(500, 40, 60)
     data = om.Episodes.from_sequences(

@@ -10,7 +10,7 @@ from gymnasium.utils.env_checker import check_env
 
 import omle_jax as om
 from omle_jax.environments.environment import open_environment
-from omle_jax.problems.catalogue import BUILDERS, PROBLEMS
+from omle_jax.problems import BUILDERS, PROBLEMS
 
 KEY = jax.random.key(0)
 MODULE = "omle_jax.problems.gym:omle"

@@ -1,14 +1,28 @@
-"""Categorical draws from given uniform numbers, so that one code serves NumPy and a trace."""
+"""Random numbers: the host's from a JAX key, which cost no compilation, and categorical draws from
+given uniform numbers, so that one code serves NumPy and a trace."""
 
 import bisect
 import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from omle_jax.base.checks import check_key
+
 # Up to this many entries, comparing with whole rows costs less than bisecting them.
 _FEW_ENTRIES = 4096
+
+
+def seed_of(key: Any) -> np.ndarray:
+    """The key's bits."""
+    return np.asarray(jax.random.key_data(check_key(key)))
+
+
+def generator(key: Any, *salt: int) -> np.random.Generator:
+    """A NumPy generator. Each `salt` gives another stream from the same key."""
+    return np.random.default_rng([*seed_of(key).tolist(), *salt])
 
 
 def entry(table: Any, *index: Any) -> Any:

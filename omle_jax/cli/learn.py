@@ -22,7 +22,7 @@ from omle_jax.model.core import has_reward
 from omle_jax.model.dynamics import goes_on_for_ever, planning_task
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces
-from omle_jax.problems.catalogue import build
+from omle_jax.problems import build
 from omle_jax.run.learning import learn, round_note
 from omle_jax.storage.archive import RUN_FILE
 from omle_jax.storage.folder import METRICS_FILE, saved_settings

@@ -11,7 +11,7 @@ from omle_jax.cli.terminal import say
 from omle_jax.learners.driver import UNFINISHED
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Labels, Spaces, show
-from omle_jax.problems.catalogue import BUILDERS, build
+from omle_jax.problems import BUILDERS, build
 
 BUILT_IN = f"the built-in problems are {', '.join(BUILDERS)}"
 

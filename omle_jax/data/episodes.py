@@ -23,7 +23,7 @@ from omle_jax.data.columns import (
     reindexed as reindexed,
     spans,
 )
-from omle_jax.data.row_index import RowIndex
+from omle_jax.data.frames import RowIndex, episodes_frame
 from omle_jax.data.sequences import Sequences
 from omle_jax.model.spaces import Spaces, as_label, show
 
@@ -246,8 +246,6 @@ class Episodes(Summarised, eqx.Module):
 
     def to_dataframe(self) -> "pd.DataFrame":
         """One row per step, in the user's labels. A row's observation follows its action."""
-        from omle_jax.data.frames import episodes_frame
-
         return episodes_frame(self)
 
     def __len__(self) -> int:

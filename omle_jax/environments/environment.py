@@ -33,7 +33,7 @@ from omle_jax.model.core import (
     step_reward,
 )
 from omle_jax.model.covariates import covariate_values
-from omle_jax.model.dynamics import planning_task
+from omle_jax.model.dynamics import open_task
 from omle_jax.model.policy import Horizon, Policy, in_spaces
 from omle_jax.model.pomdp import POMDP, Reward, with_task
 from omle_jax.model.spaces import MAX_COMBINATIONS, Spaces
@@ -152,7 +152,7 @@ def task_of(
     """
     _check_declaration(reward, reward_values)
     if isinstance(env, POMDP):
-        env = planning_task(env, horizon, discount, reward, cost)
+        env = open_task(env, horizon, discount, reward, cost)
         if not has_reward(env):
             raise ValueError("the model has no rewards; pass reward=, by observation")
         prices = [env.reward[name] for name in env.spaces.measured if env.reward is not None]

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import replaced
-from omle_jax.base.keys import seed_of
+from omle_jax.base.draws import seed_of
 from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON, Episodes
 from omle_jax.environments.lanes import Lanes, Step
 from omle_jax.environments.simulator import acting_in

@@ -17,8 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from omle_jax.base.arrays import AnyArray, float_type, is_traced, namespace, replaced, take
 from omle_jax.base.checks import check_memory
-from omle_jax.base.draws import draw, entry
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import draw, entry, generator
 from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON, Episodes
 from omle_jax.environments.jax_env import JaxEnv, Outcome
 from omle_jax.model.core import (

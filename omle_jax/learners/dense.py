@@ -8,7 +8,7 @@ import numpy as np
 
 from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.compilation import quick_jit
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import generator
 from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family
 from omle_jax.families.model_class import public_model, unusable

@@ -13,7 +13,7 @@ import numpy as np
 
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_memory
-from omle_jax.base.keys import seed_of
+from omle_jax.base.draws import seed_of
 from omle_jax.data.episodes import Episodes
 from omle_jax.environments.environment import Environment
 from omle_jax.inference.residuals import too_few_states

@@ -10,7 +10,7 @@ import numpy as np
 
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_number
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import generator
 from omle_jax.data.episodes import Episodes, reindexed
 from omle_jax.families.cloned.memories import Memory
 from omle_jax.families.cloned.prefixes import prefixes

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, UInt32
 
 from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_count
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import generator
 from omle_jax.data.episodes import Episodes
 from omle_jax.learners.protocol import (
     Learner,

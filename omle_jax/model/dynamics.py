@@ -75,21 +75,29 @@ def goes_on_for_ever(model: POMDP, discount: float | None, reward: Reward | None
 
 def planning_task(
     model: POMDP,
+    horizon: Horizon = None,
+    discount: Any = None,
+    reward: Any = None,
+    cost: Any = None,
+    covariates: Any = None,
+    **bins: Any,
+) -> POMDP:
+    """`open_task` as a policy meets it: at fixed `covariates`, and with its readings `binned`."""
+    check_model(model)
+    return binned(open_task(model.at(covariates), horizon, discount, reward, cost), **bins)
+
+
+def open_task(
+    model: POMDP,
     horizon: Horizon | None = None,
     discount: float | None = None,
     reward: Reward | None = None,
     cost: Reward | None = None,
-    covariates: Any = None,
-    **bins: Any,
 ) -> POMDP:
-    """`with_task`, at fixed `covariates` and with its measurements `binned`.
-
-    `horizon` may be `math.inf`. The result then has no horizon.
-    """
-    check_model(model)
-    model = model.at(covariates)
+    """`with_task`, where `horizon` may be `math.inf`. The result then has no horizon."""
     if not (isinstance(horizon, float) and horizon == math.inf):
-        return binned(with_task(model, horizon, discount, reward, cost), **bins)
+        return with_task(model, horizon, discount, reward, cost)
+    check_model(model)
     task = with_task(model, None if model.horizon else 1, discount, reward, cost)
     for name in step_tables(task):
         raise ValueError(
@@ -101,7 +109,7 @@ def planning_task(
             "an infinite horizon needs a discount below 1, and the discount is 1; "
             "pass discount=, or a finite horizon"
         )
-    return binned(replaced(task, horizon=None), **bins)
+    return replaced(task, horizon=None)
 
 
 def mixed(models: Sequence[POMDP], weights: Sequence[float]) -> POMDP:

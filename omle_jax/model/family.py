@@ -13,7 +13,7 @@ from jaxtyping import Array
 from omle_jax.base.arrays import namespace, replaced
 from omle_jax.base.checks import check_count, check_horizon, check_memory
 from omle_jax.base.display import Summarised
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import generator
 from omle_jax.model.emissions import Emission
 from omle_jax.model.parameters import (
     Tables,

@@ -17,8 +17,7 @@ from jaxtyping import Float, Int
 from omle_jax.base.arrays import AnyArray, float_type, is_traced, namespace, replaced
 from omle_jax.base.checks import check_horizon, check_key
 from omle_jax.base.display import Summarised
-from omle_jax.base.draws import draw
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import draw, generator
 from omle_jax.model.spaces import Labels, Spaces, match, nearest_reward, show
 
 # A number of actions, or `math.inf`.

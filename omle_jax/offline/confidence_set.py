@@ -12,7 +12,7 @@ from omle_jax.base.arrays import float_type, replaced, take
 from omle_jax.base.checks import check_concrete, check_horizon, check_number, normal_quantile
 from omle_jax.base.compilation import quick_jit
 from omle_jax.base.display import Summarised
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import generator
 from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.custom import Custom

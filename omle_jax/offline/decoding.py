@@ -10,8 +10,7 @@ from omle_jax.base.arrays import replaced
 from omle_jax.base.checks import check_concrete, check_count, check_memory
 from omle_jax.data.columns import positions_within, spans
 from omle_jax.data.episodes import Episodes, check_episodes
-from omle_jax.data.frames import has_opening_rows, labelled
-from omle_jax.data.row_index import unpacked
+from omle_jax.data.frames import has_opening_rows, labelled, unpacked
 from omle_jax.inference.encoding import encode_groups
 from omle_jax.inference.posterior import (
     filtered,

@@ -14,7 +14,7 @@ import numpy as np
 from omle_jax.base.arrays import take
 from omle_jax.base.checks import check_concrete, check_count
 from omle_jax.base.display import Summarised
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import generator
 from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.custom import Custom
@@ -202,7 +202,10 @@ class Found:
         if not self.outcome.converged:
             status = f"stopped at the limit of {max(history)} iterations while still improving"
             status += "; raise iterations"
-        if isinstance(family, Numeric) and (family.movable & (parameters <= family.lowest)).any():
+        if (
+            isinstance(family, Numeric)
+            and (family.movable & ~empty & (parameters <= family.lowest)).any()
+        ):
             status += "; a state's readings are all but equal, so its spread is the least allowed"
         score = float(best.log_likelihood) - offset
         free = _free_parameters(family, parameters, best.counts, least)

@@ -15,7 +15,7 @@ from omle_jax.base.checks import check_count, check_horizon, check_memory, check
 from omle_jax.model.dynamics import dynamics
 from omle_jax.model.pomdp import POMDP
 from omle_jax.planning.solver import plan
-from omle_jax.problems.locks import problem_generator
+from omle_jax.problems.classic import problem_generator
 
 _LEAST_GAP = 0.3
 _CONSTANT_SHARE = 0.8

@@ -14,7 +14,7 @@ from omle_jax.environments import simulator
 from omle_jax.environments.gym import WRAPPED, Wrapped
 from omle_jax.model.core import joint
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.problems.catalogue import BUILDERS, is_drawn
+from omle_jax.problems import BUILDERS, is_drawn
 
 
 class ModelEnv(gymnasium.Env):
@@ -32,6 +32,10 @@ class ModelEnv(gymnasium.Env):
             )
         self.model = model
         model = joint(model)
+        if model.hidden_reward is not None and model.reward is not None:
+            raise ValueError(
+                "a reading pays, and Gymnasium shows only its bin; use the model itself"
+            )
         self._env = simulator.ModelEnv(model)
         self._nothing_yet = len(model.spaces.observations)
         self.observation_space = gymnasium.spaces.Discrete(

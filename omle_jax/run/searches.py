@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from omle_jax.base.checks import check_concrete, check_count, check_number
-from omle_jax.base.keys import generator
+from omle_jax.base.draws import generator
 from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family
 from omle_jax.inference.likelihood import log_likelihood

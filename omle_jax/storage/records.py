@@ -15,7 +15,7 @@ from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.checks import check_distributions, normalised
 from omle_jax.data.columns import Columns
 from omle_jax.data.episodes import Episodes
-from omle_jax.data.row_index import RowIndex
+from omle_jax.data.frames import RowIndex
 from omle_jax.learners.protocol import History, Run
 from omle_jax.model.covariates import DRIVEN, Effects, term_names
 from omle_jax.model.emissions import KINDS, Emission

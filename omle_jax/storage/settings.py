@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import float_type, replaced
-from omle_jax.base.keys import seed_of
+from omle_jax.base.draws import seed_of
 from omle_jax.environments.jax_env import JaxEnv
 from omle_jax.inference.sharding import spans_processes
 from omle_jax.model.pomdp import POMDP

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from omle_jax.data.columns import positions_within
-from omle_jax.data.row_index import RowIndex, type_name
+from omle_jax.data.frames import RowIndex, type_name
 from omle_jax.formats.tables.cells import read_ids, sort_key, with_value_labels
 from omle_jax.formats.tables.columns import Column, plain
 from omle_jax.formats.tables.sources import Span, read_columns

@@ -11,7 +11,7 @@ import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
 from omle_jax.data.columns import positions_within
-from omle_jax.data.row_index import RowIndex, packed, type_name
+from omle_jax.data.frames import RowIndex, packed, type_name
 from omle_jax.formats.tables.cells import FLAGS
 from omle_jax.formats.tables.columns import Column, folded
 

@@ -96,7 +96,11 @@ def slopes(
         messages, laters = (jax.lax.collapse(each, 0, 2) for each in stored)
         weight = jnp.tile(weights, group)
         moving = own.matrices[:, 0] < len(factors.matrices) - 1
-        masses, by_rows, by_evidence = beliefs * (moving * weight / totals)[:, None], sums.rows, None
+        masses, by_rows, by_evidence = (
+            beliefs * (moving * weight / totals)[:, None],
+            sums.rows,
+            None,
+        )
         if own.rows.size:
             emitted, by_factor = jax.vjp(_emitted, looked_up(factors.rows, own.rows), own.evidence)
             terms, by_evidence = by_factor(beliefs * weight[:, None] * messages)
@@ -216,7 +220,10 @@ def _with_pairs(style: Style, sums: Array, index: Array, masses: Array, laters: 
     count, states = sums.shape[:2]
     if count > 2 and style.tile:
         _, episodes, shared = _tiles(style.tile, count, index)
-        tiles = _tiled(masses, episodes) * (episodes < len(index))[..., None], _tiled(laters, episodes)
+        tiles = (
+            _tiled(masses, episodes) * (episodes < len(index))[..., None],
+            _tiled(laters, episodes),
+        )
         return sums.at[shared].add(jnp.einsum("kbs,kbt->kst", *tiles, precision=EXACT))
     chosen = index == jnp.arange(count - 1)[None]
     wide = masses if count == 2 else jnp.where(chosen[:, :, None], masses[:, None], 0)
@@ -232,7 +239,11 @@ def _tiles(tile: int, count: int, index: Int[Array, "B 1"]) -> tuple[Array, Arra
     needed = -(-ranks[-1] // tile)
     ends = jnp.cumsum(needed)
     slots = (chosen * (ranks + ((ends - needed) * tile)[None])).sum(1) - 1
-    episodes = jnp.full(tiles * tile, len(index)).at[slots].set(jnp.arange(len(index)), mode="drop", wrap_negative_indices=False)
+    episodes = (
+        jnp.full(tiles * tile, len(index))
+        .at[slots]
+        .set(jnp.arange(len(index)), mode="drop", wrap_negative_indices=False)
+    )
     shared = (jnp.arange(tiles)[:, None] >= ends[None, :-1]).sum(1)
     return jnp.maximum(slots, 0)[:, None], episodes.reshape(tiles, tile), shared
 
