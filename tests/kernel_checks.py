@@ -1,5 +1,7 @@
 """Comparisons of a kernel with the log-space oracle."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,21 +49,22 @@ def assert_shape(shape, models, tolerance):
         assert_population(stack, data, weights, tolerance)
 
 
-@jax.jit
-def _with_evidence(stack, evidence, coded, weights):
+@functools.partial(jax.jit, static_argnums=4)
+def _with_evidence(stack, evidence, coded, weights, apart):
     tables, pullback = jax.vjp(jax.vmap(tables_of), stack)
-    tables = replaced(tables, evidence=evidence)
-    totals, _, slopes = passes.run(tables, coded, weights[None], gradient=True)
-    scores = passes.run(tables, coded, weights[None], scores=True).scores
+    run = functools.partial(passes.run, replaced(tables, evidence=evidence), coded, weights[None])
+    totals, scores, slopes = run(gradient=True, scores=not apart)
+    scores = run(scores=True).scores if apart else scores
     return totals, scores, pullback(replaced(slopes, evidence=None))[0], slopes.evidence
 
 
-def assert_evidence(models, data, evidence, tolerance=1e-4):
-    """`evidence` is `[M, S, N, L + 1]`. Whatever lies past an episode's end is made NaN."""
+def assert_evidence(models, data, evidence, tolerance=1e-4, apart=True):
+    """`evidence` is `[M, S, N, L + 1]`. Whatever lies past an episode's end is made NaN. Scores and
+    gradient come from one pass, unless `apart`."""
     weights = np.resize([1, 2.5, 0], len(data))
     inside = np.arange(evidence.shape[-1]) <= data.steps[:, None]
     evidence = np.where(inside, evidence, np.nan).astype(models[0].initial.dtype)
-    results = _with_evidence(stacked(models), evidence, encode(data, models[0]), weights)
+    results = _with_evidence(stacked(models), evidence, encode(data, models[0]), weights, apart)
     for m, model in enumerate(models):
         total, scores, slopes, posterior = take(jax.device_get(results), m)
         right = in_log_space(model, data, weights, evidence[m].astype(float))

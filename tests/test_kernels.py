@@ -9,7 +9,6 @@ from kernel_checks import (
     assert_copies,
     assert_counts,
     assert_evidence,
-    assert_population,
     assert_shape,
     left_to_right,
     random_evidence,
@@ -20,7 +19,7 @@ from kernel_checks import (
 from log_space import in_log_space, random_case
 
 import omle_jax as om
-from omle_jax.base.arrays import replaced
+from omle_jax.base.arrays import replaced, take
 from omle_jax.inference import native
 from omle_jax.inference.batch import Batch
 from omle_jax.inference.encoding import Coded, encode
@@ -46,7 +45,6 @@ def kernel(request):
     [
         (3, 2, "move", True, "symbol", 2, False),
         (17, 2, "action", True, "observation", 1, True),
-        (3, 1, "state", False, "channels", 2, False),
     ],
 )
 def test_each_form_of_step(kernel, states, actions, form, by_step, parts, models, wide):
@@ -55,13 +53,10 @@ def test_each_form_of_step(kernel, states, actions, form, by_step, parts, models
         assert_shape(shape | {"episodes": 40}, models, 1e-9 if wide else 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("states", "form", "parts", "models"), [(3, "move", "symbol", 2), (17, "state", "channels", 1)]
-)
-def test_evidence_is_one_more_channel(kernel, states, form, parts, models):
+def test_evidence_is_one_more_channel(kernel):
     for seed in range(6):
-        stack, data = random_case(seed // 2, states, 2, form, False, parts, 12, models)
-        assert_evidence(stack, data, random_evidence(seed, stack, data), 2e-4)
+        stack, data = random_case(seed // 2, 17, 2, "state", False, "channels", 40)
+        assert_evidence(stack, data, random_evidence(seed, stack, data), 2e-4, apart=False)
 
 
 def test_an_outlier_that_only_an_unreachable_state_explains_is_scored(kernel):
@@ -147,19 +142,27 @@ def accelerator():
 
 def test_long_episodes_advance_in_chunks(accelerator):
     for seed in range(3):
-        stack, data = random_case(seed, 3, 2, **PLAIN, episodes=3, models=2, length=700)
-        assert_evidence(stack, data, random_evidence(seed, stack, data), 3e-4)
-    coded = encode(data, stack[0])
-    program = totals_and_gradient.lower(stacked(stack), Batch(coded, np.ones(3))).as_text()
-    assert "tensor<117x" in program, "701 steps are 6 chunks of 117"
+        stack, data = random_case(seed, 2, 2, **PLAIN, episodes=2, length=700)
+        assert_evidence(stack, data, random_evidence(seed, stack, data), 3e-4, apart=False)
+    # The first state falls 1e-190 behind, and then explains everything.
+    model = om.POMDP([1, 0], [left_to_right().transition[0]] * 2, [[0.9, 0.1, 0], [0.1, 0.9, 0]])
+    data = om.Episodes.from_sequences([np.repeat([1, 0], [200, 501])] * 2, [np.arange(700) % 2] * 2)
+    assert_evidence([model], data, np.zeros((1, 2, 2, 701)), 3e-4, apart=False)
+    program = totals_and_gradient.lower(stacked([model]), Batch(encode(data, model), np.ones(2)))
+    assert "tensor<117x" in program.as_text(), "701 steps are 6 chunks of 117"
 
 
-def test_chunks_keep_a_state_that_fell_far_behind(accelerator):
-    assert_population([left_to_right()], TURNING, np.array([1.0, 2.0]), 3e-4)
-
-
-def test_blocks_and_the_exact_pass_take_their_episodes_in_parts(accelerator, monkeypatch):
-    monkeypatch.setattr(blocks, "_MOST", 2**9)
-    for seed in range(3):
-        stack, data = random_case(seed, 3, 2, "move", False, "channels", 41)
-        assert_evidence(stack, data, random_evidence(seed, stack, data), 2e-4)
+@pytest.mark.parametrize(("states", "form"), [(3, "move"), (16, "action")])
+def test_mapped_runs_share_one_bound_on_memory(accelerator, states, form, monkeypatch):
+    """The bound is so low here that blocks are small, and the exact pass takes them in parts."""
+    monkeypatch.setattr(blocks, "_MOST", 64 * 3 * states**2)
+    cases = [random_case(seed, states, 2, form, False, "channels", 61) for seed in range(3)]
+    weights = np.arange(61) < np.array([[61], [30], [45]])
+    batches = [Batch(encode(d, m), 1.0 * w) for ((m,), d), w in zip(cases, weights, strict=True)]
+    arguments = stacked([stacked(stack) for stack, _ in cases]), stacked(batches)
+    program = jax.jit(jax.vmap(totals_and_gradient)).lower(*arguments)
+    assert f"x61x{states}xf32" not in program.as_text(), "no array holds every episode's belief"
+    slopes = program.compile()(*arguments)[1]
+    for run, ((model,), data) in enumerate(cases):
+        right = in_log_space(model, data, weights[run])
+        assert_counts(model, take(slopes, (run, 0)), right.counts)

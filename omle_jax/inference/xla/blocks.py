@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Float
 from omle_jax.base.arrays import replaced, take
 from omle_jax.inference.encoding import Coded
 from omle_jax.inference.tables import Tables
-from omle_jax.inference.xla import chain as chains, extended, scaled
+from omle_jax.inference.xla import chain as chains, exact, scaled
 from omle_jax.inference.xla.chain import Chain, Factors, Slopes
-from omle_jax.inference.xla.extended import Wide, widened
-from omle_jax.inference.xla.guards import everywhere, in_bounds
+from omle_jax.inference.xla.exact import Wide, widened
+from omle_jax.inference.xla.guards import everywhere
 
 
 class Device(NamedTuple):
@@ -107,19 +107,18 @@ def _one_model(plan: _Plan, coded: Coded, needed: Array, tables: Tables, weights
 
     def add(carry: tuple, part: _Part) -> tuple:
         (scores, sums, by_evidence), due = carry, part.of(needed) & part.fresh
-        block = in_bounds(jax.tree.map(part.of, coded), tables)
-        chain, shift = chains.chain_of(tables, factors, block), jnp.zeros(())
+        block = jax.tree.map(part.of, coded)
+        chain = chains.chain_of(tables, factors, block)
         if evidence is not None:
-            logs, to_evidence, shift = _shifted(
-                part.of(evidence, 1), jnp.where(due, block.steps, -1)
-            )
-            chain = chain._replace(evidence=logs)
+            last = jnp.where(due, jnp.maximum(block.steps, 0), -1)
+            logs, to_evidence, shift = _shifted(part.of(evidence, 1), last)
+            chain, scores = chain._replace(evidence=logs), part.add(scores, shift)
         each, slopes = _block(plan, tables, factors, chain, part.of(weights), due)
         if slopes is not None:
             sums = jax.tree.map(jnp.add, sums, (slopes.factors, slopes.start.sum(0)))
         if slopes is not None and evidence is not None:
             by_evidence = part.add(by_evidence, to_evidence(slopes.evidence)[0], 1)
-        return part.add(scores, jnp.where(due, each + shift, 0)), sums, by_evidence
+        return part.add(scores, jnp.where(due, each, 0)), sums, by_evidence
 
     zeros = jax.tree.map(jnp.zeros_like, (weights, (factors, tables.initial), evidence))
     size = _block_size(plan, tables, coded.actions.shape[1] + 1)
@@ -144,8 +143,8 @@ def _shifted(evidence: Float[Array, "S B T"], steps: Array) -> tuple[Array, Call
     """Evidence by step, less each step's largest entry; its pullback; and those entries' sum."""
 
     def by_step(evidence: Array) -> Array:
-        logs = jnp.pad(evidence.T, [(0, evidence.shape[2] == 1), (0, 0), (0, 0)])  # as `in_bounds`
-        return jnp.where((jnp.arange(len(logs))[:, None] <= steps[None])[..., None], logs, 0)
+        inside = jnp.arange(evidence.shape[2])[:, None] <= steps[None]
+        return jnp.where(inside[..., None], evidence.T, 0)
 
     logs, to_evidence = jax.vjp(by_step, evidence)
     top = jnp.nan_to_num(jax.lax.stop_gradient(logs).max(2, keepdims=True), neginf=0)
@@ -185,7 +184,7 @@ def _block(
         return jax.lax.collapse(steps.reshape(chunks, -1, *steps.shape[1:]).swapaxes(0, 1), 1, 3)
 
     chain = jax.tree.map(cut, chains.lengthened(factors, chain, length + -length % chunks))
-    scores, starts, ends = extended.join(factors, chain, tables.initial, chunks)
+    scores, starts, ends = exact.join(factors, chain, tables.initial, chunks)
     if not plan.gradient:
         return scores, None
     weights, due = jnp.tile(weights, chunks), jnp.tile(due & (scores > -jnp.inf), chunks)
@@ -241,7 +240,7 @@ def _mended(
         start, end = (
             x if isinstance(x, Wide) else widened(x) for x in jax.tree.map(part.of, edges)
         )
-        each, new = extended.run(
+        each, new = exact.run(
             factors, own, start, end, part.of(weights) * due, slopes and slopes.factors
         )
         if new is not None:

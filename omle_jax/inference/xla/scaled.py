@@ -22,8 +22,11 @@ from omle_jax.inference.xla.chain import (
     looked_up,
     product,
 )
-from omle_jax.inference.xla.guards import UNIT, everywhere, tiny, trusted
+from omle_jax.inference.xla.guards import everywhere
 
+# Backward messages are kept in this unit, so that those too large to be trusted overflow. The
+# infinity then spreads to the episode's first step, where one check finds it.
+_UNIT = 2.0**44
 _TERMS = 2**12  # in a running sum, on average; one of millions loses its last terms in float32
 _FEWEST_ROWS = 8  # for which a matrix product pays
 
@@ -62,7 +65,10 @@ def scores(
     The messages need not be computed if they are bounded. None exceeds one over the episode's
     probability, nor one over a total times `mixing`, the least chance of any move.
     """
-    ahead, least = _forward(style, factors, chain, start, None), -math.log(trusted(start))
+    ahead, least = (
+        _forward(style, factors, chain, start, None),
+        math.log(_UNIT / float(jnp.finfo(start.dtype).max)),
+    )
     each = ahead.logs.sum(0)
     bounded = (each > least) | (ahead.logs.min(0) + jnp.log(mixing) > least) | (each == -jnp.inf)
 
@@ -128,7 +134,7 @@ def slopes(
         None if by_evidence is None else by_evidence.reshape(-1, count, states)[:length],
     )
     finite = sum((0 * leaf).sum() for leaf in (*result.factors, result.start)) == 0
-    result = jax.tree.map(lambda slope: jnp.where(finite, slope / UNIT, 0), result)
+    result = jax.tree.map(lambda slope: jnp.where(finite, slope / _UNIT, 0), result)
     return (each := ahead.logs.sum(0)), finite & (each > -jnp.inf), result
 
 
@@ -140,7 +146,7 @@ def _forward(
             added_up(jnp.unstack(mass, axis=1)) if mass.shape[1] <= style.written else mass.sum(1)
         )
         # XLA does not repeat a division for each use, as it would a `where` and the sum before it.
-        return (total >= tiny(total)) / jnp.maximum(total, tiny(total))
+        return (total >= _tiny(total)) / jnp.maximum(total, _tiny(total))
 
     def step(belief: Array, own: Chain) -> tuple[Array, tuple]:
         mass = belief * _emitted(looked_up(factors.rows, own.rows), own.evidence)
@@ -148,14 +154,14 @@ def _forward(
         return _moved(style, factors.matrices, own.matrices, mass) * scale[:, None], (belief, scale)
 
     last, (beliefs, scales) = jax.lax.scan(step, start, chain, unroll=style.unroll)
-    end = jnp.ones_like(last) if end is None else end + 4 * tiny(end)
+    end = jnp.ones_like(last) if end is None else end + 4 * _tiny(end)
     scales = jnp.concatenate([scales, scale_of(last * end)[None]])
     lost, totals = scales == 0, 1 / jnp.where(scales == 0, 1, scales)
     # After an episode's end the totals are 1 but for rounding, which must not add up.
     ended = jnp.pad(chain.matrices[..., 0] == len(factors.matrices) - 1, [(1, 0), (0, 0)])
     logs = jnp.where(lost, -jnp.inf, jnp.where(ended, 0, jnp.log(totals)))
     return _Forward(
-        beliefs, jnp.where(lost, jnp.inf, totals)[:-1], logs, UNIT * end * scales[-1, :, None]
+        beliefs, jnp.where(lost, jnp.inf, totals)[:-1], logs, _UNIT * end * scales[-1, :, None]
     )
 
 
@@ -166,12 +172,11 @@ def _backward(
 
     A little is added wherever something may have underflowed, so that they are upper bounds.
     """
-    least = 4 * tiny(end)
-    transposed = jnp.swapaxes(factors.matrices, 1, 2) + least
+    least = 4 * _tiny(end)
 
     def step(later: Array, inputs: tuple[Chain, Array]) -> tuple[Array, tuple]:
         own, total = inputs
-        message = _moved(style, transposed, own.matrices, later, least) + 2**14 * least
+        message = _moved(style, factors.matrices, own.matrices, later, back=True) + 2**14 * least
         message /= total[:, None]
         emitted = _emitted(looked_up(factors.rows, own.rows), own.evidence)
         return message * (emitted + least), (message, later)
@@ -193,11 +198,16 @@ def _is_dense(matrices: Array, index: Array) -> bool:
 
 
 def _moved(
-    style: Style, matrices: Array, index: Int[Array, "B F"], values: Array, least: float = 0.0
+    style: Style, matrices: Array, index: Int[Array, "B F"], values: Array, back: bool = False
 ) -> Float[Array, "B S"]:
-    """Each row of `values` times its own matrix, raised by `least` if that is a product."""
-    count, states = matrices.shape[:2]
-    if _is_dense(matrices, index) and len(values) >= _FEWEST_ROWS:
+    """Each row of `values` times its own matrix or, going `back`, a little over its transpose."""
+    (count, states, _), least = matrices.shape, 4 * _tiny(values) * back
+    dense = _is_dense(matrices, index) and len(values) >= _FEWEST_ROWS
+    if states > style.written and not dense:  # the tables may be too large to transpose
+        own = product(looked_up(matrices, index)) + least
+        return (own * values[:, None]).sum(2) if back else (values[:, :, None] * own).sum(1)
+    matrices = jnp.swapaxes(matrices, 1, 2) + least if back else matrices
+    if dense:
         if count > 2 and style.tile:
             slots, episodes, shared = _tiles(style.tile, count, index)
             tiles = jnp.matmul(_tiled(values, episodes), matrices[shared], precision=EXACT)
@@ -209,8 +219,6 @@ def _moved(
             values = jnp.where(index == place, own, values)
         return values
     least *= index.shape[1] > 1
-    if states > style.written:
-        return (values[:, :, None] * (product(looked_up(matrices, index)) + least)).sum(1)
     rows = (product(looked_up(own, index)) + least for own in jnp.unstack(matrices, axis=1))
     return added_up(values[:, s, None] * row for s, row in enumerate(rows))
 
@@ -262,3 +270,8 @@ def _added_in_turn(copies: Array, index: Array, values: list[Array]) -> Array:
 
 def _stacked(tree: Any, count: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), tree)
+
+
+def _tiny(like: Array) -> float:
+    """The smallest normal number, which is the most that underflow takes from a product."""
+    return float(jnp.finfo(like.dtype).tiny)

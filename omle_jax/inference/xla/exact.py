@@ -3,6 +3,7 @@
 It redoes the episodes for which the fast pass cannot be trusted, and joins the chunks of long ones.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -75,8 +76,8 @@ def run(
 ) -> tuple[Float[Array, " B"], Slopes | None]:
     """Each episode's score. If `sums` are given, also the gradient of the weighted sum of
     log(last belief · `end`), with that by the factors added to them."""
-    matrices, rows = map(widened, factors)
-    last, (beliefs, tops) = _forward(matrices, rows, chain, start[:, None])
+    matrices, rows = factors
+    last, (beliefs, tops) = _forward(factors, chain, start[:, None])
     scores = last[:, 0].sum(1).log() + math.log(2) * tops.sum((0, 2, 3))
     if sums is None:
         return scores, None
@@ -116,9 +117,7 @@ def join(
     scores, and the belief at each chunk's start and the message at its end, each up to a factor."""
     states, count = len(initial), chain.rows.shape[1]
     identity = widened(jnp.broadcast_to(factors.matrices[-1], (count, states, states)))
-    products, (_, tops) = _forward(
-        widened(factors.matrices), widened(factors.rows), chain, identity
-    )
+    products, (_, tops) = _forward(factors, chain, identity)
 
     def both_ways(own: Array, first: Array, last: Array) -> Array:
         own = own.reshape(chunks, -1, states, states)
@@ -143,32 +142,41 @@ def join(
     return scores, *jax.tree.map(lambda x: x.reshape(count, states), edges)
 
 
-def _forward(matrices: Wide, rows: Wide, chain: Chain, start: Wide) -> tuple[Wide, tuple]:
+def _forward(factors: Factors, chain: Chain, start: Wide) -> tuple[Wide, tuple]:
     """Advance `[B, R, S]`: R beliefs for each episode. Also gives the beliefs before each step, and
     the power of two that the step divided them by."""
 
     def step(beliefs: Wide, own: Chain) -> tuple[Wide, tuple]:
-        mass, extra = beliefs.times(_looked_up(rows, own.rows)[:, None]), _evidence(own)[:, None]
+        mass, extra = (
+            beliefs.times(_looked_up(factors.rows, own.rows)[:, None]),
+            _evidence(own)[:, None],
+        )
         top = mass.times(extra).top((1, 2))
         # In this order, so that the huge exponent of an outlier does not swallow the others.
         mass = mass.times(extra.over(top))[..., None]
-        return mass.times(_looked_up(matrices, own.matrices)[:, None]).sum(2), (beliefs, top)
+        return mass.times(_looked_up(factors.matrices, own.matrices)[:, None]).sum(2), (
+            beliefs,
+            top,
+        )
 
     return jax.lax.scan(step, start, chain)
 
 
-def _looked_up(table: Wide, index: Array) -> Wide:
+def _looked_up(table: Array, index: Array) -> Wide:
     """The product of each episode's factors."""
-    fractions, exponents = looked_up(table.fraction, index), looked_up(table.exponent, index)
-    return Wide(product(fractions), added_up(exponents))
+    return functools.reduce(Wide.times, map(widened, looked_up(table, index)))
 
 
-def _with_slopes(sums: Array, table: Wide, index: Array, by_product: Wide, weights: Array) -> Array:
-    """`sums`, with the slopes by each factor of a product added."""
-    fractions, exponents = looked_up(table.fraction, index), looked_up(table.exponent, index)
-    (others,) = jax.vjp(product, fractions)[1](by_product.fraction * weights)
-    rest = [by_product.exponent + (added_up(exponents) - own) for own in exponents]
-    return added(sums, index, [Wide(*pair).value() for pair in zip(others, rest, strict=True)])
+def _with_slopes(sums: Array, table: Array, index: Array, slope: Wide, weights: Array) -> Array:
+    """`sums`, with the slope by each factor added, given the `slope` by their product."""
+    own = [widened(factor) for factor in looked_up(table, index)]
+    (fractions,) = jax.vjp(product, [x.fraction for x in own])[1](slope.fraction * weights)
+    exponent = slope.exponent + added_up(x.exponent for x in own)
+    return added(
+        sums,
+        index,
+        [Wide(f, exponent - x.exponent).value() for f, x in zip(fractions, own, strict=True)],
+    )
 
 
 def _evidence(own: Chain) -> Wide:
