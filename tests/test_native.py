@@ -143,8 +143,10 @@ total, slopes = jax.jit(both)(model, data)
 print(hashlib.sha1(np.append(total, slopes.transition).tobytes()).hexdigest())
 mesh = Mesh(jax.devices(), ("n",))
 scores = jax.shard_map(om.log_likelihood, mesh=mesh, in_specs=(P(), P("n")), out_specs=P("n"))
-sharded = jax.jit(jax.grad(lambda model, data: scores(model, data).sum()))(model, data)
-np.testing.assert_allclose(sharded.transition, slopes.transition, 1e-4)
+sharded = jax.jit(jax.grad(lambda model, data: scores(model, data).sum()))
+np.testing.assert_allclose(sharded(model, data).transition, slopes.transition, 1e-4)
+if len(jax.devices()) > 1:
+    sharded.trace(model, data).lower(lowering_platforms=("cuda",))  # the XLA kernel can be too
 """
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from omle_jax.base.arrays import replaced, take
 from omle_jax.inference.encoding import Coded
+from omle_jax.inference.sharding import varying_with
 from omle_jax.inference.tables import Tables
 from omle_jax.inference.xla import chain as chains, exact, scaled
 from omle_jax.inference.xla.chain import Chain, Factors, Slopes
@@ -85,6 +86,8 @@ def run(
 ) -> tuple[Float[Array, "sets M"], Float[Array, "sets M N"], Tables | None]:
     """`passes.run` for several sets of episodes, which may share the tables. Episodes that are not
     `needed` score 0."""
+    # Inside `shard_map`, what a loop carries must vary between devices from the start.
+    tables, weights = varying_with((tables, coded.steps, weights), (tables, weights))
     sets, models = len(weights), tables.initial.shape[1]
     plan = _Plan(gradient, growing, device, sets * models)
 

@@ -121,7 +121,7 @@ def slopes(
 
     def zeros(table: Array, copied: bool) -> Array:
         copies = max(copied * length * count // (_TERMS * len(table)), 1)
-        return jnp.zeros((copies, *table.shape), table.dtype)
+        return jnp.zeros_like(table, shape=(copies, *table.shape))
 
     inputs = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), (chain, ahead.beliefs, ahead.totals))
     sums = Factors(zeros(factors.matrices, not dense), zeros(factors.rows, True))
@@ -200,7 +200,7 @@ def _is_dense(matrices: Array, index: Array) -> bool:
 def _moved(
     style: Style, matrices: Array, index: Int[Array, "B F"], values: Array, back: bool = False
 ) -> Float[Array, "B S"]:
-    """Each row of `values` times its own matrix or, going `back`, a little over its transpose."""
+    """Each row times its own matrix or, going `back`, a little over that one's transpose."""
     (count, states, _), least = matrices.shape, 4 * _tiny(values) * back
     dense = _is_dense(matrices, index) and len(values) >= _FEWEST_ROWS
     if states > style.written and not dense:  # the tables may be too large to transpose
