@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -112,7 +113,13 @@ def merged(
     table = (moves[:, None] * rows[None, :, None]).reshape(-1, *moves.shape[1:])
     table = products = jnp.concatenate([table, factors.matrices[-1:]])
     for _ in range(steps - 1):
-        products = jnp.einsum("asu,but->abst", products, table, precision=EXACT)
+        # XLA's Triton back end fails to compile this as a matrix product, at some sizes.
+        products = jax.lax.platform_dependent(
+            products,
+            table,
+            cpu=functools.partial(jnp.einsum, "asu,but->abst", precision=EXACT),
+            default=lambda left, right: (left[:, None, ..., None] * right[None, :, None]).sum(3),
+        )
         products = products.reshape(-1, *table.shape[1:])
     start *= product(looked_up(factors.rows, chain.rows[0]))
     chain = lengthened(factors, chain, len(chain.rows) + (1 - len(chain.rows)) % steps)
