@@ -9,6 +9,7 @@ from log_space import in_log_space, random_case
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced, take
+from omle_jax.base.compilation import quick_jit
 from omle_jax.inference import passes
 from omle_jax.inference.batch import Batch, total_log_likelihood
 from omle_jax.inference.encoding import encode
@@ -20,7 +21,7 @@ def stacked(trees):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-@jax.jit
+@quick_jit
 def totals_and_gradient(stack, batch):
     totals, backward = jax.vjp(lambda stack: total_log_likelihood(stack, batch), stack)
     return totals, backward(jnp.ones_like(totals))[0]
@@ -49,7 +50,7 @@ def assert_shape(shape, models, tolerance):
         assert_population(stack, data, weights, tolerance)
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@quick_jit
 def _with_evidence(stack, evidence, coded, weights, apart):
     tables, pullback = jax.vjp(jax.vmap(tables_of), stack)
     run = functools.partial(passes.run, replaced(tables, evidence=evidence), coded, weights[None])
@@ -109,4 +110,4 @@ def left_to_right(stay=0.99, rare=0.1):
 
 # The first state falls 1e-380 behind, and then explains everything. The second episode is ordinary.
 TURNING = om.Episodes.from_sequences([np.repeat([1, 0], [400, 800]), np.repeat([0, 1], 600)])
-weighted_gradient = jax.jit(jax.value_and_grad(lambda m, d, w: om.log_likelihood(m, d) @ w))
+weighted_gradient = quick_jit(jax.value_and_grad(lambda m, d, w: om.log_likelihood(m, d) @ w))

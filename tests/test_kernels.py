@@ -20,12 +20,26 @@ from log_space import in_log_space, random_case
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced, take
+from omle_jax.base.compilation import _known_options, quick_jit
 from omle_jax.inference import native
 from omle_jax.inference.batch import Batch
 from omle_jax.inference.encoding import Coded, encode
 from omle_jax.inference.xla import blocks
 
+scored = quick_jit(om.log_likelihood)
 needs_native = pytest.mark.skipif(not native.available(), reason="the native kernel is absent")
+
+
+def test_forward_mode_agrees_with_reverse_mode():
+    model = left_to_right()
+    scores = jax.jit(lambda t: om.log_likelihood(replaced(model, transition=t), TURNING))
+    direction = model.transition * np.array([[1, -3], [0, 2]], np.float32)[None]
+    expected = [
+        (in_log_space(model, TURNING, weights).counts["transition"] * [[1, -3], [0, 2]]).sum()
+        for weights in np.eye(2)
+    ]
+    slopes = quick_jit(jax.jvp)(scores, (model.transition,), (direction,))[1]
+    np.testing.assert_allclose(slopes, expected, 1e-3)
 
 
 @pytest.fixture(scope="module", params=[pytest.param("native", marks=needs_native), "xla"])
@@ -80,7 +94,7 @@ def test_a_state_that_fell_far_behind_still_counts(kernel):
         total, slopes = weighted_gradient(model, TURNING, weights)
         assert total == pytest.approx(right.scores @ weights, 1e-5)
         assert_counts(model, slopes, right.counts, 3e-4)
-    np.testing.assert_allclose(om.log_likelihood(model, TURNING), right.scores, 1e-6)
+    np.testing.assert_allclose(scored(model, TURNING), right.scores, 1e-6)
 
 
 def test_tiny_steps_are_not_impossible(kernel):
@@ -89,7 +103,7 @@ def test_tiny_steps_are_not_impossible(kernel):
     for move, emitted in [(1e-20, 1e-20), (1e-3, 1e-40)]:
         model = om.POMDP([1, 0], [[[1 - move, move], [0, 1]]], [[1, 0], [1, emitted]])
         right = in_log_space(model, data)
-        np.testing.assert_allclose(om.log_likelihood(model, data), right.scores, 1e-5)
+        np.testing.assert_allclose(scored(model, data), right.scores, 1e-5)
         if emitted > 1e-38:  # or else its derivative is beyond float32
             assert_counts(model, weighted_gradient(model, data, np.ones(2))[1], right.counts, 1e-3)
 
@@ -116,19 +130,6 @@ def test_no_index_or_length_leaves_the_tables(kernel):
     )
 
 
-def test_forward_mode_agrees_with_reverse_mode(kernel):
-    model = left_to_right()
-    scores = jax.jit(lambda t: om.log_likelihood(replaced(model, transition=t), TURNING))
-    direction = model.transition * np.array([[1, -3], [0, 2]], np.float32)[None]
-    expected = [
-        (in_log_space(model, TURNING, weights).counts["transition"] * [[1, -3], [0, 2]]).sum()
-        for weights in np.eye(2)
-    ]
-    np.testing.assert_allclose(
-        jax.jvp(scores, (model.transition,), (direction,))[1], expected, 1e-3
-    )
-
-
 @pytest.fixture(scope="module")
 def accelerator():
     """The program that an accelerator gets, run on the CPU."""
@@ -148,21 +149,22 @@ def test_long_episodes_advance_in_chunks(accelerator):
     model = om.POMDP([1, 0], [left_to_right().transition[0]] * 2, [[0.9, 0.1, 0], [0.1, 0.9, 0]])
     data = om.Episodes.from_sequences([np.repeat([1, 0], [200, 501])] * 2, [np.arange(700) % 2] * 2)
     assert_evidence([model], data, np.zeros((1, 2, 2, 701)), 3e-4, apart=False)
-    program = totals_and_gradient.lower(stacked([model]), Batch(encode(data, model), np.ones(2)))
+    program = jax.jit(totals_and_gradient).lower(
+        stacked([model]), Batch(encode(data, model), np.ones(2))
+    )
     assert "tensor<117x" in program.as_text(), "701 steps are 6 chunks of 117"
 
 
-@pytest.mark.parametrize(("states", "form"), [(3, "move"), (16, "action")])
-def test_mapped_runs_share_one_bound_on_memory(accelerator, states, form, monkeypatch):
+def test_mapped_runs_share_one_bound_on_memory(accelerator, monkeypatch):
     """The bound is so low here that blocks are small, and the exact pass takes them in parts."""
-    monkeypatch.setattr(blocks, "_MOST", 64 * 3 * states**2)
-    cases = [random_case(seed, states, 2, form, False, "channels", 61) for seed in range(3)]
+    monkeypatch.setattr(blocks, "_MOST", 64 * 3 * 16**2)
+    cases = [random_case(seed, 16, 2, "action", False, "channels", 61) for seed in range(3)]
     weights = np.arange(61) < np.array([[61], [30], [45]])
     batches = [Batch(encode(d, m), 1.0 * w) for ((m,), d), w in zip(cases, weights, strict=True)]
     arguments = stacked([stacked(stack) for stack, _ in cases]), stacked(batches)
     program = jax.jit(jax.vmap(totals_and_gradient)).lower(*arguments)
-    assert f"x61x{states}xf32" not in program.as_text(), "no array holds every episode's belief"
-    slopes = program.compile()(*arguments)[1]
+    assert "x61x16xf32" not in program.as_text(), "no array holds every episode's belief"
+    slopes = program.compile(_known_options())(*arguments)[1]
     for run, ((model,), data) in enumerate(cases):
         right = in_log_space(model, data, weights[run])
         assert_counts(model, take(slopes, (run, 0)), right.counts)

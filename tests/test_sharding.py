@@ -44,8 +44,7 @@ def test_two_processes_with_a_share_each_match_one():
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("states", [3, 20])
-def test_train_lowers_for_accelerators_and_never_calls_the_host(platform, states, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu" if platform == "cuda" else "tpu")
+def test_train_lowers_for_accelerators_and_never_calls_the_host(platform, states):
     model = random_model(0, states, 2, states, reward=np.arange(states))
     learner = om.OMLE(states=states, alpha=0.1)
 

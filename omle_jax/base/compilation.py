@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from omle_jax.base.arrays import device_for as device_for, is_traced
+from omle_jax.base.arrays import device_for, is_traced
 
 # On a CPU these compile a learner's round in a third of the time, and it runs as fast.
 _CPU_OPTIONS: dict[str, Any] = {

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from omle_jax.base.compilation import device_for
+from omle_jax.base.arrays import device_for
 
 Tree = TypeVar("Tree")
 

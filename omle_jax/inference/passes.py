@@ -14,8 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import take
-from omle_jax.base.compilation import device_for
+from omle_jax.base.arrays import device_for, take
 from omle_jax.inference import native
 from omle_jax.inference.encoding import Coded
 from omle_jax.inference.sharding import varying_with

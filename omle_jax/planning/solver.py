@@ -139,7 +139,8 @@ def plan(
 def _first_bounds(
     model: POMDP, tolerance: float, memory: float, deadline: float
 ) -> tuple[Problem, Any]:
-    # Each planner does what the other cannot: tables that change with the step, and cycles.
+    # Only layers follow tables that change with the step. With no horizon cycles earn more: in 4 s
+    # on `tiger-grid` 2.30, against 2.16 for 150 layers.
     try:
         with until(deadline):
             problem = Problem(model)

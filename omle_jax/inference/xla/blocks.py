@@ -240,17 +240,13 @@ def _mended(
     def redo(carry: tuple, part: _Part) -> tuple:
         (scores, slopes), due = carry, part.of(failed) & part.fresh
         own = jax.tree.map(lambda steps: part.of(steps, 1), chain)
-        start, end = (
-            x if isinstance(x, Wide) else widened(x) for x in jax.tree.map(part.of, edges)
-        )
-        each, new = exact.run(
-            factors, own, start, end, part.of(weights) * due, slopes and slopes.factors
-        )
+        rows = jax.tree.map(part.of, edges)
+        start, end = (row if isinstance(row, Wide) else widened(row) for row in rows)
+        sums = slopes and slopes.factors
+        each, new = exact.run(factors, own, start, end, part.of(weights) * due, sums)
         if new is not None:
-            by_evidence = jax.tree.map(
-                lambda a, b: part.add(a, b, 1), slopes.evidence, new.evidence
-            )
-            slopes = Slopes(new.factors, part.add(slopes.start, new.start), by_evidence)
+            by_step = jax.tree.map(lambda a, b: part.add(a, b, 1), slopes.evidence, new.evidence)
+            slopes = Slopes(new.factors, part.add(slopes.start, new.start), by_step)
         return part.add(scores, jnp.where(due, each, 0)), slopes
 
     def redo_if_due(carry: tuple, part: _Part) -> tuple:
