@@ -214,6 +214,8 @@ def test_emissions_depend_on_the_action_where_the_evidence_says_so(fitted):
     found = om.fit(data, states=2, key=KEY)
     assert found.model.emission_given == "action"
     assert found.log_likelihood >= score(flipped, data)
+    # Four states by state would do too, by standing for the last action.
+    assert om.choose_states(data, states=[2, 4], key=KEY).states == 2
 
 
 def test_only_what_the_episodes_inform_is_counted(fitted):

@@ -262,9 +262,7 @@ class Search:
         found = self._grown(sizes, forms[0])
         for form in forms[1:]:
             best = self.best(found.values())
-            entered = np.asarray(best.fit.model.transition).mean(-2)
-            copies = len(found) > 1 and (entered.min(-2) < 0.05 * entered.max(-2)).any()
-            if copies or best.surprise > _DOUBT:
+            if (len(found) > 1 and _has_copies(best.fit.model)) or best.surprise > _DOUBT:
                 for size, wider in self._grown(sizes, form).items():
                     found[size] = self.best([found.get(size, wider), wider])
         return found
@@ -307,6 +305,16 @@ class Search:
 def noted(fit: Fit, note: str) -> Fit:
     """The fit with more said in its status."""
     return dataclasses.replace(fit, status=f"{fit.status}; {note}")
+
+
+def _has_copies(model: POMDP) -> bool:
+    """Whether two states lead on alike, and are entered by different actions."""
+    moves = np.asarray(model.transition)
+    moves = moves if moves.ndim == 3 else moves.mean(0)
+    entered = moves.mean(1) / (moves.mean(1).sum(0) + TINY)
+    ahead = np.abs(moves[:, :, None] - moves[:, None]).sum(-1).mean(0) / 2
+    apart = np.abs(entered[..., None] - entered[:, None]).sum(0) / 2
+    return bool(((ahead < 0.25) & (apart > 0.5)).any())
 
 
 def _split(model: POMDP, state: int, family: Tabular, rng: np.random.Generator) -> Parameters:
