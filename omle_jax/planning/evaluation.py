@@ -21,10 +21,10 @@ from omle_jax.base.arrays import (
     summed,
     take,
 )
+from omle_jax.model.core import emitting, learner_spaces
 from omle_jax.model.dynamics import Dynamics, dynamics, planning_task
 from omle_jax.model.policy import Horizon, Policy, check_policy, in_spaces
 from omle_jax.model.pomdp import POMDP, Reward, check_model, step_tables
-from omle_jax.model.symbols import emitting, learner_spaces
 from omle_jax.planning.numerics import blocks, solve
 from omle_jax.planning.problem import exact_dynamics
 

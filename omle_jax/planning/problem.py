@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import at_step, replaced
+from omle_jax.model.core import joint
 from omle_jax.model.dynamics import Dynamics, dynamics
-from omle_jax.model.joint import joint
 from omle_jax.model.pomdp import POMDP
 from omle_jax.planning.numerics import blocks, check_clock
 
