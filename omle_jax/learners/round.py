@@ -16,7 +16,7 @@ from omle_jax.base.arrays import AnyArray, choose, namespace, replaced, take
 from omle_jax.families.base import Family, Parameters
 from omle_jax.inference.batch import Batch
 from omle_jax.planning.evaluation import Controller
-from omle_jax.planning.point_based import hedged_nodes, hedged_plan, softened, uniform_controller
+from omle_jax.planning.point_based import hedged_plan, softened, uniform_controller
 from omle_jax.search.ascent import Objective
 from omle_jax.search.em import Fits, expectation_maximisation, new_starts, ranked, unscored
 
@@ -117,6 +117,7 @@ class Decision(NamedTuple):
     """What to play, with the model that it was planned in.
 
     Attributes:
+        policy: It has a last observation for "not observed", as `as_policy` needs.
         smoothed: The best fit, with some counts spread over each row.
         values: The policy's value in that model and in the smoothed fit, in mapped units.
     """
@@ -148,9 +149,9 @@ def first_memory(family: Family, key_bits: Any) -> Memory:
 
 def blank_decision(explorer: Explorer, family: Family, objective: Objective) -> Decision:
     """Uniform play, in the shapes that `decide` gives, with no model behind it."""
-    process = objective.dynamics(family.seen(family.origin))
+    seen = family.seen(family.origin)
     nothing = jnp.full((), jnp.nan, family.origin.dtype)
-    policy = uniform_controller(process, hedged_nodes(process))
+    policy = uniform_controller(objective.dynamics(seen), seen.spaces.symbol_shape[1])
     metrics = dict.fromkeys(explorer.metrics, nothing)
     return Decision(policy, family.origin, family.origin, jnp.stack([nothing] * 2), metrics)
 
@@ -197,9 +198,11 @@ def decide(
     chosen = jnp.where(exploring, choice.parameters, best.parameters)
     smoothed = family.update(best.parameters, best.counts + rules.smoothing * family.unit_prior)
     hedge, promised = jnp.where(exploring, choice.hedge, LAST_HEDGE), choice.value
-    first, second = (objective.dynamics(family.seen(model)) for model in (chosen, smoothed))
+    seen = [family.seen(model) for model in (chosen, smoothed)]
+    first, second = map(objective.dynamics, seen)
     least = jnp.where(exploring, promised - rules.slack, -jnp.inf)
-    policy, values = hedged_plan(first, second, hedge, least, keys[1])
+    rewards = seen[0].spaces.symbol_shape[1]
+    policy, values = hedged_plan(first, second, rewards, hedge, least, keys[1])
     planned = objective.in_user_units(jnp.maximum(values[0], promised))
     decision = Decision(
         softened(policy, (exploring * choice.epsilon).astype(values.dtype)),

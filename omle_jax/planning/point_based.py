@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.base.arrays import at_step, contract, namespace, replaced
+from omle_jax.base.arrays import at_step, contract, replaced
 from omle_jax.model.dynamics import Dynamics
 from omle_jax.model.policy import Policy
 from omle_jax.model.spaces import Spaces
@@ -34,10 +34,11 @@ def no_vectors(process: Dynamics, sampled: int) -> AlphaVectors:
     return AlphaVectors(values, jnp.full(shape, -1, jnp.int32))
 
 
-def uniform_controller(process: Dynamics, nodes: int) -> Controller:
-    """Uniform actions, in the shapes that `replan` gives."""
-    first, dtype = len(process.opening), process.opening.dtype
-    count, seen = process.transition.shape[1], process.emission.shape[-1]
+def uniform_controller(process: Dynamics, rewards: int) -> Controller:
+    """Uniform actions, in the shapes that `hedged_plan` gives."""
+    first, dtype = len(process.opening) + 1, process.opening.dtype
+    count, seen = process.transition.shape[1], process.emission.shape[-1] + rewards
+    nodes = _HEDGED_BELIEFS + 2 * process.opening.shape[1]
     return Controller(
         jnp.ones(1, dtype),
         jnp.zeros((1, first), jnp.int32),
@@ -47,20 +48,26 @@ def uniform_controller(process: Dynamics, nodes: int) -> Controller:
 
 
 def replan(
-    process: Dynamics, last: AlphaVectors, noise: Float[Array, "horizon 3 sampled"]
+    process: Dynamics,
+    last: AlphaVectors,
+    noise: Float[Array, "horizon 3 sampled"],
+    rewards: int | None = None,
 ) -> tuple[Controller, Float[Array, ""], AlphaVectors]:
     """Back up α-vectors at the beliefs that the last plan reaches, with `noise` uniform on [0, 1).
 
     Returns a deterministic controller, its exact value, and its vectors. Each node has successors
     for every action, so the controller stays sensible when its actions are softened.
+
+    Given the number of `rewards` that symbols tell apart, the controller has one more observation,
+    "not observed". That leads to the node that is best for the belief without the observation.
     """
-    beliefs = _rollouts(process, last, noise)
+    beliefs, seen = _rollouts(process, last, noise), process.emission.shape[-1]
     chex.assert_equal_shape([beliefs, last.values])
 
     def back_up(vectors: Array, inputs: tuple) -> tuple[Array, tuple]:
         step, belief = inputs
-        successor = _best(_arrivals(process, step, belief), vectors)
-        ahead = expected(process, step, vectors, successor)
+        successor = _best(_with_missing(_arrivals(process, step, belief), rewards), vectors)
+        ahead = expected(process, step, vectors, successor[..., :seen])
         by_action = at_step(process.reward, step) + process.discount * ahead
         action = (by_action * belief[:, None]).sum(-1).argmax(-1).astype(jnp.int32)
         vectors = jnp.take_along_axis(by_action, action[:, None, None], 1)[:, 0]
@@ -70,20 +77,22 @@ def replan(
     first, (vectors, actions, successor) = jax.lax.scan(
         back_up, jnp.zeros_like(beliefs[0]), inputs, reverse=True
     )
-    scores = contract("fs,ns->fn", process.opening, first)
+    scores = contract("fs,ns->fn", _with_missing(process.opening, rewards and 1), first)
     probs = jax.nn.one_hot(actions, process.transition.shape[1], dtype=first.dtype)
     opening = scores.argmax(1)[None].astype(jnp.int32)
     policy = Controller(jnp.ones(1, first.dtype), opening, probs, successor[:-1])
-    return policy, process.opening_reward + scores.max(1).sum(), AlphaVectors(vectors, actions)
+    value = process.opening_reward + scores[: len(process.opening)].max(1).sum()
+    return policy, value, AlphaVectors(vectors, actions)
 
 
 def hedged_plan(
-    first: Dynamics, second: Dynamics, hedge: Array, promised: Array, key: Array
+    first: Dynamics, second: Dynamics, rewards: int, hedge: Array, promised: Array, key: Array
 ) -> tuple[Controller, Float[Array, " 2"]]:
     """A plan for the first model, with weight `hedge` on the second, and its value in each.
 
     A hedged policy backs off within an episode that refutes the first model. One that gives up more
     of the `promised` value than it puts to the test might never refute it, so the hedge then falls.
+    `rewards` is as for `replan`.
     """
     process, dtype = _side_by_side(first, second), first.opening.dtype
     opening = jnp.stack([first.opening, second.opening], 1)
@@ -95,8 +104,8 @@ def hedged_plan(
         done, vectors = state[:2]
         start = opening * jnp.stack([1 - weights[done], weights[done]])[:, None]
         weighted = replaced(process, opening=start.reshape(process.opening.shape))
-        policy, _, vectors = replan(weighted, vectors, noise[done])
-        values = vectors.values[0, policy.opening[0]].reshape(opening.shape)
+        policy, _, vectors = replan(weighted, vectors, noise[done], rewards)
+        values = vectors.values[0, policy.opening[0, :-1]].reshape(opening.shape)
         return done + 1, vectors, policy, paid_first + (opening * values).sum((0, 2))
 
     def unsettled(state: tuple) -> Array:
@@ -104,13 +113,8 @@ def hedged_plan(
         timid = promised - value > value - other
         return (done < _HEDGE_SHARES.count(1)) | (timid & (done < len(weights)))
 
-    blank = no_vectors(process, _HEDGED_BELIEFS), uniform_controller(process, hedged_nodes(first))
+    blank = no_vectors(process, _HEDGED_BELIEFS), uniform_controller(first, rewards)
     return jax.lax.while_loop(unsettled, again, (0, *blank, paid_first))[2:]
-
-
-def hedged_nodes(process: Dynamics) -> int:
-    """The nodes in a layer of `hedged_plan`'s policy."""
-    return _HEDGED_BELIEFS + 2 * process.opening.shape[1]
 
 
 def _side_by_side(first: Dynamics, second: Dynamics) -> Dynamics:
@@ -137,13 +141,20 @@ def softened(policy: Controller, share: Any) -> Controller:
 
 
 def as_policy(plan: Controller, spaces: Spaces) -> Policy:
-    """A controller as a `Policy`. Where nothing is seen, it goes on as if the last label were."""
+    """A controller in the shapes that `hedged_plan` gives, as a `Policy`."""
     observations, rewards, _ = spaces.symbol_shape
-    columns = np.minimum(np.arange(observations + 1), observations - 1)
-    successor = plan.successor.reshape(*plan.successor.shape[:3], observations, rewards)
-    opening = plan.opening[:, np.minimum(columns, plan.opening.shape[1] - 1)]
-    successor = namespace(plan).take(successor, columns, 3)
+    successor = plan.successor.reshape(*plan.successor.shape[:3], observations + 1, rewards)
+    # Where nothing is seen at first, every column is the one for "not observed".
+    opening = plan.opening[:, np.minimum(np.arange(observations + 1), plan.opening.shape[1] - 1)]
     return Policy(plan.weights, opening, plan.action_probs, successor, spaces)
+
+
+def _with_missing(masses: Float[Array, "... seen S"], rewards: int | None) -> Array:
+    """The masses by symbol, and then by each of `rewards` with the observation summed out."""
+    if rewards is None:
+        return masses
+    by_part = masses.reshape(*masses.shape[:-2], -1, rewards, masses.shape[-1])
+    return jnp.concatenate([masses, by_part.sum(-3)], -2)
 
 
 def _best(beliefs: Float[Array, "... S"], vectors: Float[Array, "N S"]) -> Int[Array, "..."]:
