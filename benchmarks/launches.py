@@ -5,7 +5,8 @@
 It needs no card, only `ptxas` from the CUDA toolkit, JAX's CUDA plugin (`pip install ".[cuda]"`)
 and XLA's description of the card, `h100_sxm.txtpb`. Without one of them it is skipped. Launches are
 a lower bound, since a loop whose length depends on the data counts once, and a branch counts as its
-cheapest side. Autotuning is off.
+cheapest side. Autotuning is off. `noisy-room` also needs `../shared/worlds.py`, which is not
+shipped.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import functools
 import importlib.util
 import os
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -24,7 +26,8 @@ from jax.sharding import SingleDeviceSharding
 
 import omle_jax as om
 
-TARGET = Path(__file__).resolve().parents[2] / "shared" / "data" / "h100.txtpb"
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+TARGET, WORLDS = SHARED / "data" / "h100.txtpb", SHARED / "worlds.py"
 COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) .*\{\n((?:  .*\n)+)", re.MULTILINE)
 # The instructions that start work on the device.
 LAUNCH = re.compile(r" (fusion|custom-call|copy|copy-start|async-start|sort|dot|scatter|reduce)\(")
@@ -67,12 +70,24 @@ def river_swim(runs, episodes):
     return jax.vmap(value), np.arange(runs, dtype=np.uint32)
 
 
+def world(family, runs, episodes):
+    drawn = runpy.run_path(str(WORLDS))["FAMILIES"][family](seed=0)
+    task = {"horizon": drawn.horizon, "reward_values": np.unique(drawn.paid), "episodes": episodes}
+
+    def learned(seed):
+        trained = om.train(drawn.jax_env(), om.OMLE(), key=jax.random.key(seed), **task)
+        return trained.returns, trained.policy
+
+    return jax.vmap(learned), np.arange(runs, dtype=np.uint32)
+
+
 PROGRAMS = {
     "series": ("Gradient, 1 series of 100,000 steps, 4 states", gradient, 4, 1, 100_000, 1),
     "two-series": ("Gradient, 2 series of 60,000 steps, 6 states", gradient, 6, 2, 60_000, 2),
     "few-states": ("Gradient, 4,096 episodes of 50 steps, 6 states", gradient, 6, 2, 50, 4096),
     "batch": ("Gradient, 4,096 episodes of 50 steps, 64 states", gradient, 64, 4, 50, 4096),
-    "seeds": ("1,024 mapped RiverSwim runs of 2,000 episodes", river_swim, 1024, 2000),
+    "river-swim": ("1,024 mapped RiverSwim runs of 2,000 episodes", river_swim, 1024, 2000),
+    "noisy-room": ("256 mapped noisy-room runs of 3,000 episodes", world, "noisy-room", 256, 3000),
 }
 
 
@@ -100,6 +115,9 @@ def main():
     rows, there = [], SingleDeviceSharding(card.devices[0])
     for name in options.programs or PROGRAMS:
         title, build, *sizes = PROGRAMS[name]
+        if build is world and not WORLDS.exists():
+            rows.append([title, f"Skipped, for lack of {WORLDS}", ""])
+            continue
         function, *arguments = build(*sizes)
         shapes = jax.eval_shape(lambda *leaves: leaves, *arguments)
         shapes = jax.tree.map(lambda shape: shape.update(sharding=there), shapes)
