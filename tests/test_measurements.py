@@ -349,6 +349,25 @@ def test_coefficients_are_logistic_regressions_where_the_states_are_plain():
         np.testing.assert_allclose(own.high - own.low, 2 * 1.96 * errors, rtol=0.06)
 
 
+def test_an_outcome_that_never_occurs_does_not_fix_its_coefficients():
+    log = drawn(2, 120, 6, slope=1.0, first_slope=1.5)
+    log = log.assign(x=log.x + 50 * log.truth, same=7.0)
+    named = {"transition": ["dose", "same"], "initial": ["sex"]}
+    start = om.POMDP(START, [MOVE], {"x": om.Gaussian([0, 50], 3)})
+    first = ~log.id.duplicated()
+    for never in (first, first & (log.sex == "f")):  # No one starts in state 1, or no woman does.
+        other = log.assign(x=log.x.mask(never & (log.truth == 1), 0.0))
+        found = om.fit(om.read_episodes(other, **ONE, covariates=named), start=start, key=KEY)
+        widths = found.coefficients.eval("high - low")
+        assert (widths[:2] > 40).all()
+        assert (widths[2:] < [5, 0.1, 5, 0.1]).all()  # The moves are as well known as ever.
+    slopes = {"transition": {"dose": [0, 0.1]}}
+    one_way = om.POMDP(START, [[MOVE[0], [0, 1]]], start.emission, slopes=slopes)
+    kept = log.assign(x=log.x + 50 * (log.groupby("id").truth.cummax() - log.truth))
+    data = om.read_episodes(kept, **ONE, covariates=["dose"])
+    assert om.fit(data, start=one_way, key=KEY).coefficients.state.tolist() == [0, 0]
+
+
 def test_the_published_fits(public_data):
     speed = om.read_episodes(
         public_data / "logs/speed.csv",
@@ -379,6 +398,7 @@ def test_a_plan_takes_the_reading_itself():
         0,
         1,
     ]
+    assert "of the best that sees the readings in the same bins" in planned.status
     # In another model the policy keeps its own bins.
     other = om.POMDP(
         [0.5, 0.5], [np.eye(2)] * 2, om.Gaussian([99, 103], 1), hidden_reward=np.eye(2)

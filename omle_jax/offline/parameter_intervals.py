@@ -96,9 +96,13 @@ def coefficient_intervals(model: POMDP, log: Log, family: Any) -> "pd.DataFrame"
     if model.effects is None:
         return pd.DataFrame(columns=columns)
     frame = _intervals(model, log, family, normal_quantile(0.95))
+    frame = frame[frame.table.str.endswith("_slopes")]
     # The reference state and level have no coefficient, nor has a move that is forbidden.
-    unused = (frame.note == "fixed") & ((frame.estimate == 0) | (frame.estimate < np.log(TINY) / 2))
-    frame = frame[frame.table.str.endswith("_slopes") & ~unused]
+    possible = [
+        np.repeat(np.ravel(getattr(model, name)) > 0, slopes.shape[-1] + 1)
+        for name, slopes in model.effects.slopes.items()
+    ]
+    frame = frame[np.concatenate(possible) & ((frame.note != "fixed") | (frame.estimate != 0))]
     first = frame.table == "initial_slopes"
     frame = frame.assign(
         table=frame.table.str.removesuffix("_slopes"),
@@ -124,6 +128,14 @@ def _intervals(model: POMDP, log: Log, family: Any, z: float) -> "pd.DataFrame":
         found = {
             name: [own[name] for own in map(models.layout.unpack, rows)] for name in rows_of(model)
         }
+        if any(np.isin(found[n][2], ["boundary", "undetermined"]).any() for n in against(model)):
+            # The prior's fit is then far from the estimate, and its curvature would fix the log
+            # odds of a move that is never seen.
+            faint = replaced(models, prior=_WEAK * models.prior)
+            near = models.soften(models.origin, 1e-12)
+            spreads, shares = _variances(faint, near, batch, against(model), errors)
+            for name in (f"{table}_slopes" for table in against(model)):
+                variance[name], from_prior[name] = spreads[name], shares[name]
         kinds, estimates = kinds_of(model), estimates_of(model)
         for name, spread in variance.items():
             flat = (from_prior[name] > 0.5) & (spread > 0)
