@@ -46,7 +46,7 @@ class Plan(Summarised):
     Attributes:
         policy: A deterministic `Policy` in the model's spaces.
         value: Its exact expected return, in the rewards' units.
-        upper_bound: No policy's expected return is higher.
+        upper_bound: No policy's expected return is higher, if it sees readings in the same bins.
         converged: Whether the gap between the two closed to the tolerance.
         status: Why planning stopped and, if the gap is open, what to try.
         alpha_vectors: `[N, S]`, values by state from the first action on. With no horizon, row n
@@ -97,6 +97,9 @@ def plan(
     check_model(model)
     if horizon is None and goes_on_for_ever(model, discount, reward):
         horizon = math.inf
+    best = (
+        "the best that sees the readings in the same bins" if model.spaces.measured else "optimal"
+    )
     model = planning_task(model, horizon, discount, reward, cost, covariates, bins=bins)
     check_concrete("plan", "plan outside, then use evaluate", model)
     tolerance, budget = check_number("tolerance", tolerance), time_budget(model, seconds)
@@ -124,7 +127,7 @@ def plan(
     # Rounding can leave a closed bound a hair to either side of the value.
     bound = value if bounds.upper_bound < value + 1e-13 * abs(value) else bounds.upper_bound
     value, upper_bound = problem.returned(value), problem.returned(bound)
-    gap = f"the policy is within {upper_bound - value:.3g} of optimal"
+    gap = f"the policy is within {upper_bound - value:.3g} of {best}"
     status = {
         Stop.CLOSED: f"the gap closed: {gap}",
         Stop.TIME: f"the time budget of {budget:g} s ended; {gap}. Raise seconds to narrow that",
