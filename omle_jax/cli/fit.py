@@ -150,7 +150,7 @@ def decode(
 
 
 def _size(data: Episodes) -> str:
-    return f"{len(data):,} episodes with {data.observed:,} observations"
+    return f"{len(data):,} episode{'s' * (len(data) != 1)} with {data.observed:,} observations"
 
 
 def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
