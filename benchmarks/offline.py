@@ -316,17 +316,16 @@ def gaussian(_, shapes=((1000, 1000), (1, 1_000_000))):
 def _with_covariate(episodes):
     data, key = dosed(FIRST_SEED, episodes, 19), jax.random.key(FIRST_SEED)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds = [timed(lambda: om.fit(data, states=2, key=key, progress=False))[1] for _ in range(2)]
-    return *seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
+    om.fit(data, states=2, key=key, progress=False, iterations=1)  # to compile
+    seconds = timed(lambda: om.fit(data, states=2, key=key, progress=False))[1]
+    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3
 
 
 def covariate(_):
-    for episodes in (500, 5000, 50_000):
+    for episodes in (500, 5000):
         with multiprocessing.get_context("spawn").Pool(1) as pool:  # for a peak of its own
             found = pool.apply(_with_covariate, [episodes])
-        print(
-            "{:,} rows: {:.1f} s, {:.1f} s once compiled, {:.0f} MB".format(20 * episodes, *found)
-        )
+        print("{:,} rows: {:.1f} s once compiled, {:.0f} MB".format(20 * episodes, *found))
 
 
 PARTS = {"random": random_models} | {
