@@ -91,7 +91,7 @@ def with_one_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 
         if not any(traced):
             return function(*arguments)
-        arrays = _merging(on_arrays, None)(*itertools.compress(leaves, traced))
+        arrays = _merging(jax.jit(on_arrays), None)(*itertools.compress(leaves, traced))
         return eqx.combine(arrays, static[0])
 
     return call
@@ -100,7 +100,20 @@ def with_one_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 def _merging(function: Callable[..., Any], mapped: list[bool] | None) -> Callable[..., Any]:
     """`function`, mapped over the first axis of the `mapped` arguments if there are any."""
     axes = mapped and tuple(0 if flag else None for flag in mapped)
-    whole = jax.custom_batching.custom_vmap(jax.vmap(function, axes) if axes else function)
+
+    def in_turn(*arrays: Any) -> Any:
+        def one(own: list[Any]) -> Any:
+            return function(*(a if b is None else b for a, b in zip(arrays, own, strict=True)))
+
+        return jax.lax.map(
+            one, [a if flag else None for a, flag in zip(arrays, mapped or (), strict=True)]
+        )
+
+    def by_device(*arrays: Any) -> Any:
+        # A CPU gains nothing from a batch, in which every run waits for the slowest search.
+        return jax.lax.platform_dependent(*arrays, cpu=in_turn, default=jax.vmap(function, axes))
+
+    whole = jax.custom_batching.custom_vmap(by_device if axes else function)
 
     @whole.def_vmap
     def rule(outer: int, batched: list[bool], *arrays: Any) -> tuple[Any, Any]:

@@ -285,8 +285,8 @@ def simulate(
     if isinstance(policy, Policy):
         read, declared = policy.spaces.rewards, not policy.spaces.open_rewards
         own_horizon = isinstance(env, POMDP) and env.horizon
-        if horizon is None and not own_horizon and policy.horizon < math.inf:
-            horizon = policy.horizon
+        if horizon is None and not own_horizon and policy.default_horizon < math.inf:
+            horizon = policy.default_horizon
     if isinstance(env, POMDP):
         model = with_task(env, horizon, discount, reward, cost)
         if read is not None and env.hidden_reward is not None:

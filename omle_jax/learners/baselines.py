@@ -1,6 +1,6 @@
 """Learners without optimism, on OMLE's own fitter, projection and planner."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from omle_jax.learners.protocol import Proposal, exploiting
 from omle_jax.learners.round import Choice, Round
 from omle_jax.learners.wrappers import default_share
 from omle_jax.model.policy import Policy
+from omle_jax.model.task import Task
 
 _SWEEPS = 8
 
@@ -23,8 +24,6 @@ class Greedy(LikelihoodLearner):
     It takes `states`, `alpha`, `window`, `stationary`, `emission_given`, `family` and `growth`, as
     `OMLE` does.
     """
-
-    exploration: ClassVar[str] = "greedy"
 
     def choose(self, now: Round) -> Choice:
         """The best fit."""
@@ -41,11 +40,14 @@ class EpsilonGreedy(Greedy):
     """
 
     epsilon: float | None = eqx.field(default=None, kw_only=True)
-    exploration: ClassVar[str] = "epsilon"
 
     def __check_init__(self) -> None:
         if not is_traced(self.epsilon):
             check_number("epsilon", self.epsilon or 0, most=1)
+
+    def exploration(self, task: Task, episodes: Any) -> dict[str, Any]:
+        """Some uniform actions."""
+        return {"epsilon": 1 / task.longest if self.epsilon is None else self.epsilon}
 
     def choose(self, now: Round) -> Choice:
         """The best fit, with some uniform actions."""
@@ -60,7 +62,9 @@ class PosteriorSampling(Greedy):
     sampler with expected counts in place of sampled paths. The arguments are `Greedy`'s.
     """
 
-    exploration: ClassVar[str] = "sampled"
+    def exploration(self, task: Task, episodes: Any) -> dict[str, Any]:
+        """Dirichlet rows, given the fit's expected counts."""
+        return {"sampled": True}
 
     def choose(self, now: Round) -> Choice:
         """A model that the data finds about as likely as the truth."""

@@ -280,10 +280,10 @@ class Driver:
     def _opened(self, best: Any) -> Recommendation:
         """An answer whose policy and model expect what the task left to be found."""
         spaces = self._task.spaces
-        flags = {"open_observations": spaces.open_observations, "open_rewards": spaces.open_rewards}
+        flags = {name: True for name in ("open_observations", "open_rewards") if vars(spaces)[name]}
 
         def opened(thing: Any) -> Any:
-            if thing is None or not any(flags.values()):
+            if thing is None or not flags:
                 return thing
             return replaced(thing, spaces=dataclasses.replace(thing.spaces, **flags))
 

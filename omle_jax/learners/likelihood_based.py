@@ -5,16 +5,19 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from omle_jax.analysis.revealing import MAX_WINDOW
-from omle_jax.base.arrays import replaced
+from omle_jax.base.arrays import namespace, replaced
 from omle_jax.base.checks import check_count, check_number
 from omle_jax.data.episodes import Episodes, check_episodes
 from omle_jax.families.base import Family
 from omle_jax.families.model_class import check_class, check_size, constrained, family_of
 from omle_jax.families.tabular import Factored
-from omle_jax.learners import dense, growing, round as rounds
+from omle_jax.learners import dense, finding, round as rounds
 from omle_jax.learners.protocol import Proposal, Recommendation
+from omle_jax.memory.round import Settings
+from omle_jax.memory.rules import Rules
 from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import EmissionGiven, check_emission_given
 from omle_jax.model.spaces import match
@@ -34,21 +37,20 @@ class LikelihoodLearner(rounds.Explorer):
     growth: float = eqx.field(
         default=0.1, kw_only=True, static=True, converter=lambda g: check_number("growth", g)
     )
-    # The rule by which a learner that finds its own states explores.
-    exploration: ClassVar[str]
+    memory_rules: ClassVar[Rules] = Rules()
 
     def __check_init__(self) -> None:
         self._needs_states(
             alpha=self.alpha > 0, window=self.window != 1, stationary=not self.stationary,
             emission_given=self.emission_given is not None,
         )  # fmt: skip
-        if not self.grows:
+        if not self.finds_states:
             check_class(self.states, self.stationary, self.emission_given, self.family)
         check_emission_given(self.emission_given or "state")
         check_count("window", self.window, most=MAX_WINDOW)
 
     @property
-    def grows(self) -> bool:
+    def finds_states(self) -> bool:
         """Whether it finds its own states, having been told neither `states` nor `family`."""
         return self.states is None and self.family is None
 
@@ -59,14 +61,14 @@ class LikelihoodLearner(rounds.Explorer):
 
     def _needs_states(self, **given: bool) -> None:
         for name in given:
-            if given[name] and self.grows:
+            if given[name] and self.finds_states:
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} needs states=, the number of hidden states"
                 )
 
     @property
     def _steps(self) -> ModuleType:
-        return growing if self.grows else dense
+        return finding if self.finds_states else dense
 
     def init(self, task: Task, *, key: jax.Array) -> Any:
         """The state before any episode. It refuses a task that these settings cannot learn."""
@@ -79,10 +81,10 @@ class LikelihoodLearner(rounds.Explorer):
     def observe(self, state: Any, episodes: Episodes) -> Any:
         """The state with a round's episodes added."""
         check_episodes(episodes)
-        if episodes.steps.max() > state.task.horizon:
+        if episodes.steps.max() > state.task.longest:
             raise ValueError(
                 f"episode {int(episodes.steps.argmax())} has {episodes.steps.max()} actions, but "
-                f"the task's horizon is {state.task.horizon}"
+                f"the task's horizon is {state.task.longest}"
             )
         return self._steps.observe(self, state, episodes)
 
@@ -91,6 +93,29 @@ class LikelihoodLearner(rounds.Explorer):
         if state.data is None:
             return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
         return self._steps.recommend(self, state)
+
+    def preview(self, state: Any) -> Recommendation:
+        """`recommend` with less search, for a run that is not finished."""
+        quick = self.finds_states and state.data is not None
+        return finding.preview(self, state) if quick else self.recommend(state)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """A round's columns in the history, without `states`."""
+        return *self.metrics, "states"
+
+    def exploration(self, task: Task, episodes: Any) -> dict[str, Any]:
+        """How it explores without `states`: the fields of `Settings` that differ from greed's."""
+        return {}
+
+    def settings(
+        self, task: Task, episodes: Any, played: Any, last: Any, thorough: Any
+    ) -> Settings:
+        """Those of a round without `states`."""
+        given = Settings(0, False, 0, self.growth, played, last, thorough)
+        given = given._replace(**self.exploration(task, episodes))
+        kinds = np.float32, bool, np.float32, np.float32, np.int32, bool, bool
+        return Settings(*map(namespace(given).asarray, given, kinds))
 
     def models(self, task: Task) -> tuple[Family, Objective]:
         """The models that these settings describe in a task, and how they are valued."""
@@ -115,7 +140,7 @@ class LikelihoodLearner(rounds.Explorer):
         """The steps from which a round's policies, one for each, act uniformly."""
         return range(horizon, horizon + 1)
 
-    def radius(self, task: Task, family: Family, episodes: Any) -> Any:
+    def radius(self, task: Task, family: Any, episodes: Any) -> Any:
         """The user's β after some episodes; None if there is none."""
 
     def round_size(self, values: Any, returns: Any, played: Any) -> Any:

@@ -60,7 +60,6 @@ class OMLE(LikelihoodLearner):
     hedge: float = eqx.field(default=0.5, kw_only=True)
     uniform_tails: bool | None = eqx.field(default=None, kw_only=True, static=True)
     mixture: bool = eqx.field(default=False, kw_only=True, static=True)
-    exploration: ClassVar[str] = "optimistic"
     metrics: ClassVar[tuple[str, ...]] = "optimistic_value", "log_likelihood", "gap", "beta"
 
     def __check_init__(self) -> None:
@@ -94,6 +93,11 @@ class OMLE(LikelihoodLearner):
             found.parameters, leaders, found.counts, metrics, found.value, self.hedge
         )
 
+    def exploration(self, task: Task, episodes: Any) -> dict[str, Any]:
+        """Optimism, within the user's β or the default."""
+        beta = self.radius(task, None, episodes)
+        return {"beta": np.nan if beta is None else beta}
+
     def recommend(self, state: State) -> Recommendation:
         """The best-fitting model, with its plan or the mixture of the episodes' policies."""
         best = super().recommend(state)
@@ -117,10 +121,15 @@ class OMLE(LikelihoodLearner):
         most = rounds.largest_round(self.growth, played)
         return rounds.round_size(self.rules, most, values, returns, played)
 
-    def radius(self, task: Task, family: Family, episodes: Any) -> Any:
+    def radius(self, task: Task, family: Any, episodes: Any) -> Any:
         """The user's β after some episodes; None if there is none."""
         if callable(self.beta):
-            beta = self.beta(episodes)
+            try:
+                beta = self.beta(episodes)
+            except jax.errors.JAXTypeError as error:
+                raise ValueError(
+                    "train traces the function beta, so write it with jax.numpy, or use learn"
+                ) from error
             return beta if is_traced(beta) else check_number(f"beta({episodes})", beta)
         if not isinstance(self.beta, str):
             return self.beta

@@ -11,7 +11,7 @@ import numpy as np
 
 from omle_jax.base.arrays import replaced
 from omle_jax.data.episodes import Episodes
-from omle_jax.model.reward_bins import MOST_REWARDS, reward_bins
+from omle_jax.learners.reward_bins import MOST_REWARDS, reward_bins
 from omle_jax.model.spaces import nearest_reward
 from omle_jax.model.task import Task
 

@@ -1,5 +1,6 @@
 """A whole run as one pure function: play, decide, and again until the episodes are spent."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,23 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import choose, replaced, take
+from omle_jax.base.arrays import take
 from omle_jax.base.compilation import quick_jit, with_one_vmap
 from omle_jax.base.display import Summarised
 from omle_jax.data.episodes import Episodes
-from omle_jax.environments.simulator import Trajectory, rollout
-from omle_jax.families.base import Family
-from omle_jax.inference.batch import Batch
-from omle_jax.inference.encoding import encode
-from omle_jax.learners import round as rounds
-from omle_jax.learners.likelihood_based import LikelihoodLearner
-from omle_jax.model.core import emitting
-from omle_jax.model.policy import Policy, in_spaces
+from omle_jax.environments.simulator import rollout
+from omle_jax.learners.traced_rounds import Rounds, as_episodes
+from omle_jax.model.policy import Policy
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task, returns_of
-from omle_jax.planning.evaluation import Controller, evaluate
-from omle_jax.planning.point_based import as_policy
-from omle_jax.search.ascent import Objective
+from omle_jax.planning.evaluation import evaluate
+
+_FINAL_REFITS = 3
+# A round is simulated in batches of this share of the run, so few episodes are thrown away.
+_BATCHES = 256
 
 
 class Trained(Summarised, eqx.Module):
@@ -65,142 +63,90 @@ class Progress(NamedTuple):
     """Where a run stands. The arrays by episode are filled up to `played`.
 
     Attributes:
-        decision: What to play next, for `size` episodes.
+        state: The learner's, with what to play next for `size` episodes.
         episodes, metrics: A stacked `Trajectory`, and the columns of `Trained.metrics`.
-        policies: For a mixture, every round's controller.
     """
 
-    memory: rounds.Memory
-    decision: rounds.Decision
+    state: Any
     size: Array
     played: Array
     rounds: Array
     refits: Array
     episodes: Any = None
     metrics: Any = None
-    policies: Any = None
 
 
 @quick_jit
 @with_one_vmap
-def run(
-    env: Any,
-    task: Task,
-    learner: LikelihoodLearner,
-    family: Family,
-    objective: Objective,
-    key: Array,
-) -> Trained:
+def run(env: Any, task: Task, rounds: Rounds, key: Array, callback: Callable | None) -> Trained:
     """Play the task's episodes in a POMDP or a `JaxEnv`."""
     assert task.episodes is not None
-    total, switches = task.episodes, np.asarray(learner.switches(task.horizon))
-    seen = emitting(family.template, family.rewards)
-    most = min(max(int(learner.growth * total) + 1, len(switches)), total)
-    rows = total + -total % (1 if task.mesh is None else task.mesh.size)
+    total, batch = task.episodes, max(task.episodes // _BATCHES, 1)
     learner_key, play_key = jax.random.split(key)
 
-    def with_tail(plan: Controller, switch: Any) -> Policy:
-        probs = plan.action_probs
-        probs = choose(np.arange(task.horizon) < switch, probs, 1 / probs.shape[-1] + 0 * probs)
-        return in_spaces(as_policy(plan._replace(action_probs=probs), seen.spaces), task.spaces)
-
-    def play(now: Progress) -> tuple[Trajectory, dict[str, Array]]:
-        """A round's episodes and their metrics, for as many as a round can have."""
-        share: Any = np.arange(most) // jnp.maximum(now.size // len(switches), 1) % len(switches)
-        policies = jax.vmap(with_tail, (None, 0))(now.decision.policy, switches)
-        keys = jax.random.split(jax.random.fold_in(play_key, now.rounds), most)
-        share = share if len(switches) > 1 else None
-
-        def episode(index: Any, key: Array) -> Trajectory:
-            return rollout(env, take(policies, 0 if index is None else index), task.horizon, key)
-
-        metrics = {**now.decision.metrics, "round": now.rounds + 1}
+    def player(now: Progress) -> Callable[[Any], tuple]:
+        """From the numbers of some episodes within the round to those, with their metrics."""
+        policies, metrics = rounds.policies(task, now.state)
+        metrics, values = {**metrics, "round": now.rounds + 1}, None
         if isinstance(env, POMDP):
             values = jax.vmap(evaluate, (None, 0))(env, policies)
-            metrics["value"] = values[0 if share is None else share]
-        metrics = {name: jnp.broadcast_to(value, most) for name, value in metrics.items()}
-        return jax.vmap(episode)(share, keys), metrics
 
-    def decide(memory: rounds.Memory, data: Episodes, played: Array) -> tuple:
-        weights = (jnp.arange(rows) < played).astype(family.origin.dtype)
-        batch = Batch(encode(data, seen), weights, True, task.mesh)
-        try:
-            beta = learner.radius(task, family, played)
-        except jax.errors.JAXTypeError as error:
-            raise ValueError(
-                "train traces the function beta, so write it with jax.numpy, or use learn"
-            ) from error
-        return rounds.decide(
-            learner, family, objective, memory, batch, played, beta, played < total
-        )
+        def episode(number: Array) -> tuple:
+            turn = rounds.turn(task, now.state, now.size, number)
+            key = jax.random.fold_in(play_key, now.played + number)
+            own = metrics if values is None else {**metrics, "value": values[turn]}
+            return rollout(env, rounds.policy(policies, turn), task.horizon, key), own
+
+        return jax.vmap(episode)
 
     def step(now: Progress) -> Progress:
         """One round. After the last episode, it only refits."""
-        place = jnp.arange(rows) - now.played
-        new = take(play(now), jnp.clip(place, 0, most - 1))
-        episodes, metrics = choose(
-            (place >= 0) & (place < now.size), new, (now.episodes, now.metrics)
-        )
-        played, data = now.played + now.size, _as_episodes(episodes, task)
-        policies = now.policies and jax.tree.map(
-            lambda kept, new: kept.at[now.rounds].set(new), now.policies, now.decision.policy
-        )
-        decision, memory = decide(now.memory, data, played)
-        returns = objective.in_mapped_units(returns_of(task, *episodes[:3]))
-        size = learner.round_size(decision.values, returns, played)
-        size = jnp.minimum(jnp.maximum(size // len(switches), 1) * len(switches), total - played)
-        return Progress(
-            memory, decision, size, played, now.rounds + 1, now.refits + (played == total),
-            episodes, metrics, policies,
-        )  # fmt: skip
+        play = player(now)
+
+        def play_batch(index: Array, kept: tuple) -> tuple:
+            numbers = index * batch + np.arange(batch, dtype=np.int32)
+            places = jnp.where(numbers < now.size, now.played + numbers, rounds.rows(task))
+            return jax.tree.map(
+                lambda old, new: old.at[places].set(new, mode="drop"), kept, play(numbers)
+            )
+
+        kept = jax.lax.fori_loop(0, -(-now.size // batch), play_batch, (now.episodes, now.metrics))
+        played, count = now.played + now.size, now.rounds + (now.size > 0)
+        if callback is not None:
+            _report(callback, task, *kept, now.played, played)
+        state, size = rounds.decide(task, now.state, kept[0], played, now.rounds)
+        size, refits = jnp.minimum(size, total - played), now.refits + (played == total)
+        return Progress(state, size, played, count, refits, *kept)
 
     def by_episode(like: Any) -> Array:
-        return jnp.zeros((rows, *like.shape[1:]), like.dtype)
+        return jnp.zeros((rounds.rows(task), *like.shape[1:]), like.dtype)
 
-    memory = rounds.first_memory(family, jax.random.bits(learner_key, (2,), jnp.uint32))
-    zero, blank = jnp.int32(0), rounds.blank_decision(learner, family, objective)
     # With no data every policy is as good as any other, so the first episode is uniform.
-    start = Progress(memory, blank, zero + 1, played=zero, rounds=zero, refits=zero)
-    episodes, metrics = jax.tree.map(by_episode, jax.eval_shape(play, start))
-    policies = None
-    if getattr(learner, "mixture", False):
-        count = _most_rounds(learner, total)
-        policies = jax.tree.map(lambda leaf: jnp.stack([leaf] * count), start.decision.policy)
-    start = start._replace(episodes=episodes, metrics=metrics, policies=policies)
-    end = jax.lax.while_loop(lambda now: now.refits < rounds.FINAL_REFITS, step, start)
+    zero = jnp.int32(0)
+    start = Progress(rounds.start(task, learner_key), zero + 1, zero, zero, zero)
+    shapes = jax.eval_shape(lambda now: player(now)(zero[None]), start)
+    start = Progress(*start[:5], *jax.tree.map(by_episode, shapes))
+    end = jax.lax.while_loop(lambda now: now.refits < _FINAL_REFITS, step, start)
 
     episodes, metrics = take((end.episodes, end.metrics), slice(total))
-    plan = end.decision.policy if policies is None else _mixture(end.policies, metrics["round"])
-    policy, data = as_policy(plan, seen.spaces), _as_episodes(episodes, task)
-    fitted = replaced(family, structure=end.memory.structure).model(end.decision.parameters)
+    policy, model = rounds.result(task, end.state, episodes, metrics["round"])
     value = evaluate(env, policy) if isinstance(env, POMDP) else None
-    return Trained(
-        returns_of(task, *episodes[:3]), policy, objective.task(fitted), value, data, metrics
-    )
+    returns = returns_of(task, *episodes[:3])
+    return Trained(returns, policy, model, value, as_episodes(episodes, task), metrics)
 
 
-def _as_episodes(played: Trajectory, task: Task) -> Episodes:
-    return Episodes(*played[:2], played.steps, played.ending, task.spaces, played.rewards)
+def _report(
+    callback: Callable, task: Task, episodes: Any, metrics: Any, first: Any, end: Any
+) -> None:
+    """Give the host a round's row, as `learn` has it. A round without episodes has none."""
+    returns = returns_of(task, *episodes[:3])
+    own = (np.arange(len(returns)) >= first) & (np.arange(len(returns)) < end)
+    means = {"return": returns, **({"value": metrics["value"]} if "value" in metrics else {})}
+    row = take(metrics, first) | {name: each.mean(where=own) for name, each in means.items()}
 
+    def call(row: dict[str, Any], real: Any) -> None:
+        if real:
+            order = dict.fromkeys(["round", "episodes", "return", *row])
+            callback({name: row[name].item() for name in order})
 
-def _most_rounds(learner: LikelihoodLearner, total: int) -> int:
-    played, count = 1, 1
-    while played < total:
-        # Halved, since a round is cut to a whole number of episodes for each of its policies.
-        played += max(int(learner.rules.shortest * learner.growth * played / 2), 1)
-        count += 1
-    return count
-
-
-def _mixture(policies: Controller, episode_rounds: Array) -> Controller:
-    """The policy of an episode drawn uniformly from those after the first round."""
-    count, _, nodes = policies.action_probs.shape[:3]
-    weights = jnp.bincount(episode_rounds - 1, length=count).astype(policies.weights.dtype)
-    weights = weights.at[0].set(len(episode_rounds) == 1)
-    first = nodes * np.arange(count, dtype=np.int32)
-    return Controller(
-        weights / weights.sum(),
-        policies.opening[:, 0] + first[:, None],
-        jnp.concatenate(policies.action_probs, 1),
-        jnp.concatenate(policies.successor + first.reshape(-1, 1, 1, 1, 1), 1),
-    )
+    jax.debug.callback(call, row | {"episodes": end}, end > first)

@@ -50,6 +50,8 @@ class Policy(Summarised, eqx.Module):
         successor: `[horizon - 1, N, A, O + 1, R]`, the next node by action, observation and
             reward. The action axis may have size 1. R is 1 unless rewards are symbols.
         spaces: The labels, and the reward values if the policy reads rewards.
+        planned_for: With cycles, the horizon that it was made for, if any. It is used where
+            neither the caller nor the environment gives one.
     """
 
     weights: Float[AnyArray, " K"]
@@ -57,6 +59,7 @@ class Policy(Summarised, eqx.Module):
     action_probs: Float[AnyArray, "horizon N A"]
     successor: Int[AnyArray, "moves N #A O+1 R"]
     spaces: Spaces = eqx.field(static=True)
+    planned_for: int | None = eqx.field(default=None, static=True)
 
     @classmethod
     def uniform(cls, spaces: Spaces, horizon: Horizon) -> "Policy":
@@ -103,6 +106,11 @@ class Policy(Summarised, eqx.Module):
         """The number of actions that it can take: `math.inf` if it has cycles."""
         layers = self.action_probs.shape[-3]
         return math.inf if self.successor.shape[-5] == layers else layers
+
+    @property
+    def default_horizon(self) -> Horizon:
+        """How long it acts where nothing else says."""
+        return self.planned_for or self.horizon
 
     @property
     def nodes(self) -> int:
@@ -189,6 +197,7 @@ class Policy(Summarised, eqx.Module):
         return {
             "stacked": self.weights.shape[:-1] or None,
             "horizon": self.horizon,
+            "planned for": self.planned_for,
             "nodes" if self.horizon == math.inf else "nodes per step": self.nodes,
             "controllers mixed": mixed if mixed > 1 else None,
             "actions": show(self.spaces.actions),
@@ -352,6 +361,7 @@ def in_spaces(policy: Policy, spaces: Spaces, owner: str = "the model") -> Polic
         namespace(policy).where(offered, policy.action_probs[..., source], 0),
         successor if successor.shape[2] == 1 else successor[:, :, source],
         spaces,
+        policy.planned_for,
     )
 
 

@@ -53,7 +53,7 @@ def evaluate(
     check_model(model)
     check_policy(policy, 1)
     if horizon is None and model.horizon is None:
-        horizon = policy.horizon
+        horizon = policy.default_horizon
     model = model.at(covariates)
     task = planning_task(model, horizon, discount, reward, cost, like=policy.spaces)
     read = policy.spaces.rewards

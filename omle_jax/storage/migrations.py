@@ -32,6 +32,7 @@ def _from_version_1(content: Record, extras: Record) -> None:
 def _from_version_2(content: Record, extras: Record) -> None:
     added: dict[str, Record] = {
         "model": {"effects": None},
+        "policy": {"planned_for": None},
         "episodes": dict.fromkeys(("masks", "measurements", "covariates", "states")),
     }
     for record in _records(content):

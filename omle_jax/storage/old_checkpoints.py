@@ -8,7 +8,7 @@ from omle_jax.storage.settings import made_from
 
 # Fields that version 2's checksums left out while they were unset, and fields that it lacked.
 _OPTIONAL_IN_2 = {"cost", "first_unseen", "channels", "open_observations", "open_rewards"}
-_ADDED_IN_3 = {"effects", "covariates"}
+_ADDED_IN_3 = {"effects", "covariates", "planned_for"}
 
 
 def from_version_1(run: dict[str, Any], extras: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import float_type, replaced
-from omle_jax.base.checks import check_distributions, normalised
+from omle_jax.base.checks import check_distributions, check_horizon, normalised
 from omle_jax.data.columns import Columns
 from omle_jax.data.episodes import Episodes
 from omle_jax.data.frames import RowIndex
@@ -58,7 +58,8 @@ def to_record(thing: Any) -> Record:
         }
     if isinstance(thing, Policy):
         arrays = {name: _array_field(getattr(thing, name)) for name in _POLICY}
-        return {"kind": "policy", **_spaces_fields(thing.spaces), **arrays}
+        fields = {"planned_for": thing.planned_for, **_spaces_fields(thing.spaces)}
+        return {"kind": "policy", **fields, **arrays}
     if isinstance(thing, Episodes):
         return {
             "kind": "episodes",
@@ -192,7 +193,10 @@ def _policy(record: Record) -> Policy:
     _checked(record, "successor", "iu", (layers, nodes, by_action, seen + 1, paid), 0, nodes)
     for name in ("weights", "action_probs"):
         check_distributions(name, record[name])
-    return Policy(**{name: record[name] for name in _POLICY}, spaces=spaces)
+    planned_for = record["planned_for"] and check_horizon(record["planned_for"])
+    return Policy(
+        **{name: record[name] for name in _POLICY}, spaces=spaces, planned_for=planned_for
+    )
 
 
 def _episodes(record: Record) -> Episodes:

@@ -1,1 +1,0 @@
-"""Models whose states are clones of an observation, told apart by what is remembered."""

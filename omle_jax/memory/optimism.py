@@ -1,0 +1,254 @@
+"""The plan of the fit, and that of the best model within β of its likelihood.
+
+The optimistic model maximises value - price * (loss of log-likelihood), where a row that was seen
+n times loses n times its divergence from the fit. The gradient of that vanishes where each row's
+logits have moved by its branches' values over price * n. So one backup takes the whole ascent for
+a row, and the price is adjusted until the loss is within β. Every row also has a branch that it
+has not yet shown, which pays more than any that it has.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from omle_jax.base.arrays import choose
+from omle_jax.memory.arrays import at, in_chunks, put, rows, uniform, with_rows
+from omle_jax.memory.branches import Branches
+from omle_jax.memory.graph import Graph, block_of, value_errors
+from omle_jax.memory.population import Model
+from omle_jax.memory.rules import Rules
+from omle_jax.memory.sizes import REGISTERS, Sizes
+from omle_jax.memory.steps import SEEN, Scale, World
+
+MOST_SWEEPS = 256
+_BLOCK = 256  # nodes
+# The passes, in order: the fit, the same with nodes timed by when it reaches them, two that set
+# the temperature of near-greedy play, and then one for each price.
+_FIT, _RETIMED, _WARM, _WARMER, _PRICES = -3, -2, -1, 0, 4
+
+ByAction = Float[Array, "A N"]
+
+
+class Plan(NamedTuple):
+    """A stationary policy, with its values in scaled pay.
+
+    Attributes:
+        value: In the model that it was made for.
+        earned: In the fit.
+        promised: The same at the task's own discount, where the others prefer early pay a little.
+        gap: The log-likelihood that its model gives up.
+    """
+
+    probs: ByAction
+    value: Any
+    earned: Any
+    promised: Any
+    gap: Any
+
+
+class Plans(NamedTuple):
+    """The best action in the fit, with its plan; near-greedy play; and the optimistic plan."""
+
+    best: Int[Array, " N"]
+    greedy: Plan
+    warm: ByAction
+    optimistic: Plan
+
+
+class _Task(NamedTuple):
+    """A graph to plan in.
+
+    Attributes:
+        counts: What each row's divergence is weighed by.
+        unseen: The chance of its unshown branch.
+        untried: What a step pays, in the fit, from a row that was never tried.
+    """
+
+    graph: Graph
+    allowed: ByAction
+    counts: ByAction
+    unseen: ByAction
+    errors: ByAction
+    untried: Any
+    high: Any
+    horizon: Any
+    sweeps: Any
+    gamma: Any
+
+
+def planned(
+    sizes: Sizes,
+    rules: Rules,
+    model: Model,
+    branches: Branches,
+    graph: Graph,
+    world: World,
+    scale: Scale,
+    untried: Any,
+    beta: Any,
+    allowance: Any,
+    seed: Array,
+) -> Plans:
+    """The plans. With `beta` 0 none is optimistic; near-greedy play may lose `allowance`."""
+    gamma = world.discount * (1 - rules.impatience / world.horizon)
+    lasting = jnp.minimum(jnp.ceil(6 / (1 - gamma)), MOST_SWEEPS).astype(jnp.int32)
+    sweeps, support = jnp.minimum(world.horizon, lasting), jnp.maximum(graph.support.T, 0)
+    errors = value_errors(
+        sizes,
+        graph,
+        branches,
+        world,
+        untried,
+        gamma,
+        model.soft * (rules.exacta > 0) * jnp.minimum(sweeps, 48),
+    )
+    # Rows that have shown many outcomes are the likelier to show another, as in Ewens's formula.
+    contexts = jnp.minimum(branches.visits, 1).sum() * jnp.where(model.soft, 1.5, 1)
+    further = jnp.minimum(model.fit.counts, 1).sum() - contexts
+    rate = jnp.clip(
+        rules.surprise * (further + 2) / (jnp.log1p(branches.visits).sum() + 2), 0.005, 1
+    )
+    tries = jnp.maximum(support, ~model.soft * at(branches.tries, graph.contexts[..., SEEN].T))
+    # A register on trial may matter to any row, so only the steps under its own values count.
+    counts = jnp.where(model.trial < REGISTERS, jnp.minimum(support, graph.visits.T + 0.2), support)
+    allowed = at(world.allowed, graph.links.key % sizes.symbols).T
+    task = _Task(
+        graph, allowed, counts + 0.3, rate / (rate + tries + 0.3), errors, untried,
+        scale.high + rules.margin, world.horizon, sweeps, gamma,
+    )  # fmt: skip
+    blind = allowed / allowed.sum(0, keepdims=True).clip(1)
+
+    def one_pass(index: Array, carry: tuple) -> tuple:
+        price, tops, depth, warmth, plans = carry
+        hoping, warming = index > _WARMER, (index == _WARM) | (index == _WARMER)
+        quality, divergence, value, new_tops = _backed_up(rules, task, hoping, price, tops, depth)
+        quality -= quality.max(0, keepdims=True).clip(-1e30)
+        hope = jnp.clip(0.3 * (value - plans.greedy.value), 0, rules.temp) / sweeps
+        probs = jnp.exp(quality / (1e-6 + hoping * hope + warming * warmth))
+        probs /= probs.sum(0, keepdims=True).clip(1e-9)
+        # Where a row is all but unknown, so is what follows it, and some actions are uniform.
+        unknown = hoping & ((graph.support.T < 0) | (task.counts < 1))
+        probs += rules.mix * (probs * unknown).sum(0, keepdims=True) * (blind - probs)
+        reached, timed, earned, promised = _played(task, probs, world.discount)
+        used = reached[None] * probs
+        gap = (task.counts * divergence * jnp.minimum(used, 1)).sum()
+        value += price * gap
+        error = (used * errors).sum()
+        plan = Plan(probs, value, earned + error, promised + error, gap)
+
+        retimed = (index == _FIT) | ((index == _RETIMED) & (plan.earned > plans.greedy.earned))
+        bolder = (index == _FIT) | (hoping & (gap <= beta) & (value > plans.optimistic.value))
+        plans = Plans(
+            *choose(retimed, (quality.argmax(0), plan, quality), plans[:3]),
+            choose(bolder, plan, plans.optimistic),
+        )
+        mean = jnp.where(reached > 1e-4, jnp.round(timed / (reached + 1e-9)), 0).astype(jnp.int32)
+        depth = jnp.where(retimed | (index == _WARM), depth, graph.depth)
+        depth = jnp.where(index == _FIT, jnp.maximum(depth, mean), depth)
+        lost = jnp.maximum(plans.greedy.earned - plan.earned, 1e-9)
+        warmth *= jnp.where(warming, jnp.clip(allowance / lost, 0.05, 1 - 2 * index), 1)
+        price *= jnp.where(
+            hoping, jnp.clip(gap / (0.8 * beta), 0.1, 10) ** (0.6 / jnp.sqrt(index)), 1
+        )
+        return price, jnp.where(hoping, tops, new_tops), depth, warmth, plans
+
+    zero = jnp.zeros(())
+    nothing = Plan(0 * errors, zero, zero, zero, zero)
+    price = 0.5 / jnp.maximum(beta, 1e-3) * jnp.exp(2 * uniform(seed, 5) - 1)
+    plans = Plans(0 * graph.depth, nothing, 0 * errors, nothing)
+    start = price, jnp.zeros(MOST_SWEEPS + 1), graph.depth, allowance / 3 + zero, plans
+    end = jnp.where(beta > 0, _PRICES + 1, _WARM).astype(jnp.int32)
+    *_, warmth, plans = jax.lax.fori_loop(jnp.int32(_FIT), end, one_pass, start)
+    warm = jnp.exp(plans.warm / (1e-6 + (beta > 0) * warmth))
+    return plans._replace(warm=warm / warm.sum(0, keepdims=True).clip(1e-9))
+
+
+def _backed_up(
+    rules: Rules, task: _Task, hoping: Array, price: Array, tops: Array, depth: Array
+) -> tuple[ByAction, ByAction, Array, Array]:
+    """Value iteration: each action's value and its row's divergence at the node's `depth`, the
+    value of the start, and the best node's value after each sweep, which `tops` has for the fit."""
+    graph, gamma, links = task.graph, task.gamma, task.graph.links
+    reach, never = hoping / (price * task.counts) + 1e-9, graph.support.T < 0
+    live = np.arange(len(depth)) < links.count
+
+    def sweep(done: Array, state: tuple) -> tuple:
+        values, left = state[0], (1 - gamma ** (done + 1.0)) / (1 - gamma)
+        unshown = jnp.maximum(task.high + gamma * tops[done], 0)
+        # To the optimist a row that was never tried comes before all others.
+        hoped = jnp.maximum(unshown, task.high * left) + rules.untried * task.sweeps
+        untried = jnp.where(hoping, hoped, jnp.minimum(task.untried * left, task.untried))
+
+        def block(start: Array, state: tuple) -> tuple:
+            own = reach, task.unseen * hoping, task.errors, task.allowed, never, depth, *state[1:]
+            tilt, unseen, errors, allowed, blind, steps, *old = rows(own, start, _BLOCK, -1)
+
+            def add(slot: Array, sums: tuple) -> tuple:
+                top, mass, gain, plain = sums
+                chance, pay, successor = (
+                    block_of(table, slot, start, _BLOCK)
+                    for table in (graph.chance, graph.pay, links.successor)
+                )
+                worth = pay + gamma * at(values, successor.astype(jnp.int32))
+                higher = jnp.where(chance > 1e-9, jnp.maximum(top, worth), top)
+                kept = jnp.exp(tilt * (top - higher))
+                weight = (1 - unseen) * chance * jnp.exp(tilt * jnp.minimum(worth - higher, 0))
+                return (
+                    higher,
+                    mass * kept + weight,
+                    gain * kept + weight * worth,
+                    plain + chance * worth,
+                )
+
+            sums = unshown + 0 * unseen, unseen, unseen * unshown, 0 * unseen
+            top, mass, gain, plain = jax.lax.fori_loop(0, links.slots, add, sums)
+            mean = gain / (mass + 1e-30)
+            # Below this tilt the difference is rounding.
+            divergence = (tilt > 1e-2) * jnp.maximum(tilt * (mean - top) - jnp.log(mass + 1e-30), 0)
+            value = jnp.where(hoping, jnp.maximum(mean - divergence / tilt, plain), plain) + errors
+            value = jnp.where(allowed, jnp.where(blind, untried, value), -jnp.inf)
+            passed = ((done >= task.horizon - steps) & (done > 0))[None]
+            new = jnp.where(passed, old[0], value), jnp.where(passed, old[1], divergence * ~blind)
+            return with_rows(state, start, (jnp.where(allowed.any(0), value.max(0), 0), *new), -1)
+
+        values, quality, divergence = in_chunks(links.count, _BLOCK, block, state[:3])
+        top = jnp.where(live, values[:-1], -jnp.inf).max()
+        return values, quality, divergence, state[3].at[done + 1].set(top)
+
+    start = jnp.zeros(len(depth) + 1), 0 * reach, 0 * reach, tops
+    values, quality, divergence, tops = jax.lax.fori_loop(0, task.sweeps, sweep, start)
+    return quality, divergence, values[:-1] @ graph.starts, tops
+
+
+def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, Array, Array]:
+    """A policy in the fit: each node's visits, the sum of their steps, and its return at the
+    planner's discount and at the task's."""
+    graph, links = task.graph, task.graph.links
+
+    def advance(done: Array, state: tuple) -> tuple:
+        mass, reached, timed, earned, promised = state
+        taken = mass[None, :-1] * probs
+
+        def block(start: Array, sums: tuple) -> tuple:
+            own = rows(taken, start, _BLOCK, -1)
+
+            def add(slot: Array, sums: tuple) -> tuple:
+                chance, pay, successor = (
+                    block_of(table, slot, start, _BLOCK)
+                    for table in (graph.chance, graph.pay, links.successor)
+                )
+                moved = put(sums[0], successor.astype(jnp.int32), own * chance)
+                return moved, sums[1] + own * chance * pay
+
+            return jax.lax.fori_loop(0, links.slots, add, sums)
+
+        new, paid = in_chunks(links.count, _BLOCK, block, (0 * mass, 0 * probs[:, :_BLOCK]))
+        visits, paid = task.gamma**done * mass[:-1], paid.sum()
+        sums = earned + task.gamma**done * paid, promised + discount**done * paid
+        return new, reached + visits, timed + done * visits, *sums
+
+    start = jnp.append(graph.starts, 0), 0 * graph.starts, 0 * graph.starts, 0.0, 0.0
+    return jax.lax.fori_loop(0, task.sweeps, advance, start)[1:]

@@ -1,0 +1,243 @@
+"""Refit the kept models, let new starts challenge them, and give the one of highest evidence.
+
+Three members of the family are kept: registers alone, soft states alone, and both. The first is
+the case of one soft state, which needs no inference.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from omle_jax.base.arrays import choose, take
+from omle_jax.memory import states as soft_memory
+from omle_jax.memory.arrays import hashed, in_chunks, log_gamma, places, put, rows, uniform
+from omle_jax.memory.contexts import Cells, root_cells, roots
+from omle_jax.memory.registers import EMPTY, Register, size_of
+from omle_jax.memory.rules import Rules
+from omle_jax.memory.search import Search, searched
+from omle_jax.memory.sizes import REGISTERS, Sizes
+from omle_jax.memory.starts import varied
+from omle_jax.memory.steps import UNUSED, Steps, World
+from omle_jax.memory.tables import Matrix, complete_likelihood, layout_of, scored
+
+SHARP, SOFT, BOTH = range(3)
+# A round's jobs, in order. There are several new starts.
+_SHARP, _OTHER_SIGHT, _SOFT, _NEW_START, _BOTH = 0, 1, 2, 3, 7
+
+
+class Member(NamedTuple):
+    """What is kept of a model. `sees` says which channels depend on the last symbol."""
+
+    sees: Int[Array, " 2"]
+    registers: Register
+    spare: Register
+    evidence: Any
+
+
+class Population(NamedTuple):
+    """The three members, stacked.
+
+    Attributes:
+        path: The soft states of the first `covered` episodes.
+        refitted: The episodes that there were when all the members were last refitted.
+    """
+
+    members: Member
+    path: Int[Array, "E L"]
+    covered: Any
+    refitted: Any
+    leader: Any
+
+
+class Fit(NamedTuple):
+    """Tables, with their log evidence and the episodes' log-likelihood.
+
+    Without soft states they are one column, which is stored row by row in a `Matrix`.
+    """
+
+    probs: Matrix
+    counts: Matrix
+    evidence: Any
+    likelihood: Any
+
+
+class Model(NamedTuple):
+    """A fitted model. `of` has each step's cells, and `trial` is as in `Found`."""
+
+    soft: Any
+    sees: Array
+    registers: Register
+    trial: Array
+    cells: Cells
+    of: Int[Array, "E L 2"]
+    fit: Fit
+    path: Int[Array, "E L"]
+    beliefs: soft_memory.Beliefs
+
+
+class Effort(NamedTuple):
+    """Whether the model is a last one, and whether a register goes on trial."""
+
+    thorough: Any
+    trial: Any
+
+
+def first_population(sizes: Sizes) -> Population:
+    """Before any episode."""
+    members = Member(
+        np.array([[1, 1], [0, 0], [0, 0]], np.int32), np.tile(EMPTY, (3, REGISTERS, 1, 1)),
+        np.tile(EMPTY, (3, 1, 1)), np.full(3, -np.inf, np.float32),
+    )  # fmt: skip
+    zero = np.int32(0)
+    return Population(members, np.zeros((sizes.episodes, sizes.length), np.int16), zero, zero, zero)
+
+
+def refit(
+    sizes: Sizes,
+    rules: Rules,
+    steps: Steps,
+    world: World,
+    edges: Array,
+    old: Population,
+    effort: Effort,
+    seed: Array,
+) -> tuple[Population, Model]:
+    """Refit the leader, and the others too if the episodes have grown by enough since."""
+    amount, plain, hidden = steps.lengths.sum(), ~effort.trial, old.leader != SHARP
+    outgrown = roots(sizes, edges, old.members.sees[SOFT]).sum() > sizes.soft_cells
+    due = ((steps.count >= rules.due * old.refitted) | effort.thorough) & plain
+    sometimes = plain & (hashed(seed, 9) % 4 == 0)
+    starts = jnp.where(due, rules.challenges + 2 * effort.thorough, hidden & sometimes)
+    wanted = [due | ~hidden | outgrown, due | (~hidden & sometimes), due | (hidden & plain)]
+    wanted += [starts > done for done in range(_BOTH - _NEW_START)]
+    wanted += [due | (old.leader == BOTH) | (hidden & effort.trial)]
+
+    def job(index: Array, now: Population, best: Model) -> tuple[Population, Model]:
+        soft, salt = index >= _SOFT, hashed(seed, index + 100)
+        noise, kind = uniform(salt, 0, 3), soft.astype(jnp.int32) + (index == _BOTH)
+        member = take(now.members, kind)
+        # A new start has more states than it needs, which gets the gradient past poor optima.
+        fresh = (kind == SOFT) & ((now.covered == 0) | (index >= _NEW_START))
+        size = 2 * jnp.minimum(0.9 * sizes.states, amount / rules.per) ** (noise[0] ** rules.skew)
+        visible = (noise[1] < rules.visible) & (2 * (edges < UNUSED).sum() < sizes.soft_cells)
+        size = jnp.where(visible, 2 + 3 * noise[0], jnp.clip(size, 2, sizes.states))
+        sees = now.members.sees[soft * 1] ^ (index == _OTHER_SIGHT) * np.array([1, 0], np.int32)
+        sees, path = jnp.where(fresh, visible, sees), now.path * ~fresh
+        covered = jnp.where(soft & ~fresh, now.covered, steps.count)
+
+        batches = jnp.clip(rules.search / amount, 2, rules.batches) * (1 + effort.thorough)
+        batches = jnp.where(kind == SOFT, 0, jnp.where(soft & plain, 2, batches.astype(jnp.int32)))
+        search = Search(sizes, rules, steps, world, edges, soft, path, covered, batches, ~plain)
+        cells, of = root_cells(sizes, edges, steps, sees)
+        cells, of, found = searched(search, cells, of, member.registers, member.spare, salt)
+        handicap = kind * rules.handicap - found.gain
+
+        def with_states() -> tuple:
+            variations = jnp.where(fresh | due, rules.cycles, 1).astype(jnp.int32)
+            halved = (variations + (noise[2] < 0.5)) // 2
+            tries = 1 + jnp.where(amount > rules.small, halved, variations)
+            tries = jnp.where(kind == SOFT, tries, (size_of(found.registers[0]) > 1) | ~plain)
+            start = fresh, size.astype(jnp.int32), tries * (cells.used <= sizes.soft_cells)
+            fit = _fitted(search, cells, of, start, effort.thorough, salt)
+            rival = jnp.where(kind == SOFT, member.evidence, best.fit.evidence)
+            read = steps.count * ((index == _SOFT) | (fit.evidence - handicap > rival))
+            return fit, *soft_memory.sampled_path(sizes, rules, fit.probs, steps, of, read, salt)
+
+        def without() -> tuple:
+            return _counted(search, cells, of), 0 * path, best.beliefs
+
+        fit, path, beliefs = jax.lax.cond(soft, with_states, without)
+        fit = fit._replace(evidence=fit.evidence - handicap)
+        wins = (index == _SHARP) | (index == _SOFT) | (index == _BOTH)
+        wins |= fit.evidence > member.evidence
+        on_trial = (np.arange(REGISTERS) == found.trial)[:, None, None]
+        registers = jnp.where(on_trial, EMPTY[None], found.registers)
+        member = choose(wins, Member(sees, registers, found.spare, fit.evidence), member)
+        leads = wins & ((fit.evidence > best.fit.evidence) | (best.fit.evidence == -jnp.inf))
+        now = Population(
+            jax.tree.map(lambda all_, own: all_.at[kind].set(own), now.members, member),
+            *choose(wins & (kind == SOFT), (path, steps.count), (now.path, now.covered)),
+            now.refitted,
+            jnp.where(leads & plain, kind, now.leader),
+        )
+        model = Model(soft, sees, found.registers, found.trial, cells, of, fit, path, beliefs)
+        return now, choose(leads, model, best)
+
+    order, jobs = places(jnp.stack(wanted), len(wanted))
+    order = put(jnp.zeros(len(wanted), jnp.int32), order, jnp.arange(len(wanted)), "set")
+    start = old._replace(refitted=jnp.where(due, steps.count, old.refitted)), blank_model(sizes)
+    return jax.lax.fori_loop(0, jobs, lambda done, carry: job(order[done], *carry), start)
+
+
+def _fitted(search: Search, cells: Cells, of: Array, start: tuple, thorough: Any, seed: Any) -> Fit:
+    """The best of some tries: from the search's path or a new start, and then variations of it."""
+    (sizes, rules, steps), (fresh, size, tries) = search[:3], start
+    layout = layout_of(sizes, cells, sizes.soft_cells, sizes.states)
+    codes = soft_memory.coded(sizes, steps, of)
+    exact = jnp.clip(rules.work / steps.lengths.sum(), 2, 8).astype(jnp.int32) * (1 + thorough)
+
+    def attempt(done: Array, kept: Fit) -> Fit:
+        salt = hashed(seed, done)
+        near = varied(sizes, rules, cells, layout, kept.counts, done == 0, size, salt)
+        rough = (jnp.where(done > 0, 1, 3 * fresh) * rules.rough).astype(jnp.int32)
+        counts = jnp.where((done == 0) & ~fresh, kept.counts, near)
+        counts, entropy = soft_memory.fitted(
+            sizes, rules, layout, counts, codes, steps, (rough, exact), salt
+        )
+        # Cheeseman and Stutz's evidence, with every naming of the states counted.
+        (probs, evidence), complete = (
+            scored(sizes, rules, layout, counts),
+            complete_likelihood(layout, counts),
+        )
+        evidence += rules.symmetry * log_gamma(states_in_use(sizes, counts) + 1.0)
+        evidence = complete + rules.occam * (evidence - complete)
+        fit = Fit(probs, counts, entropy + evidence, entropy + complete)
+        return choose((done == 0) | (fit.evidence > kept.evidence), fit, kept)
+
+    counts = soft_memory.path_counts(sizes, steps, of, search.path, search.covered)
+    return jax.lax.fori_loop(0, tries, attempt, Fit(counts, counts, -jnp.inf, 0.0))
+
+
+def _counted(search: Search, cells: Cells, of: Array) -> Fit:
+    """The fit without soft states, which is exact."""
+    sizes, rules, steps = search[:3]
+    layout, shape = layout_of(sizes, cells, sizes.cells, 1), _matrix_shape(sizes)
+
+    def tally(start: Array, counts: Array) -> Array:
+        return put(counts, rows(of, start, sizes.chunk), 1.0)
+
+    def stored(column: Array) -> Matrix:
+        return jnp.pad(column[: sizes.cells, 0], (0, np.prod(shape) - sizes.cells)).reshape(shape)
+
+    counts = in_chunks(steps.count, sizes.chunk, tally, jnp.zeros(sizes.cells))
+    counts = jnp.pad(counts, (0, sizes.actions + 1))[:, None]
+    probs, evidence = scored(sizes, rules, layout, counts)
+    return Fit(stored(probs), stored(counts), evidence, complete_likelihood(layout, counts))
+
+
+def states_in_use(sizes: Sizes, counts: Matrix) -> Array:
+    """The soft states that emit more than once."""
+    return (counts[: sizes.soft_cells].sum(0) > 1).sum()
+
+
+def _matrix_shape(sizes: Sizes) -> tuple[int, int]:
+    return sizes.soft_cells + (sizes.actions + 1) * sizes.states, sizes.states
+
+
+def blank_model(sizes: Sizes) -> Model:
+    """A model's shapes, with no evidence."""
+
+    def zeros(*shape: int) -> Any:
+        return jnp.zeros(shape, jnp.int32)
+
+    by_cell: Any = [zeros(sizes.cells)] * 6
+    cells = Cells._make([*by_cell, zeros(REGISTERS, sizes.cells), zeros()])
+    matrix, by_step = jnp.zeros(_matrix_shape(sizes)), (sizes.episodes, sizes.length)
+    return Model(
+        np.False_, zeros(2), zeros(REGISTERS, *EMPTY.shape), zeros(), cells, zeros(*by_step, 2),
+        Fit(matrix, matrix, -jnp.inf, 0.0), jnp.zeros(by_step, jnp.int16),
+        soft_memory.no_beliefs(sizes),
+    )  # fmt: skip

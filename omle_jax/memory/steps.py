@@ -1,0 +1,221 @@
+"""Episodes as the memory reads them: symbols, reward bins and scaled pay."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from omle_jax.memory.arrays import at, hashed, in_chunks, places, put, rows, with_rows
+from omle_jax.memory.registers import words_of
+from omle_jax.memory.sizes import REWARDS, Sizes
+
+REWARD, SEEN, MOVE = range(3)  # the channels
+UNUSED = np.iinfo(np.int32).max
+
+
+class Log(NamedTuple):
+    """The first `count` episodes are real. Position t holds the step that led to observation t.
+
+    Attributes:
+        rewards: Less the price of the symbol, and before costs.
+        lengths: The observations of each episode; 0 for an unused row.
+        ended: Whether it terminated.
+        masks: The actions that were allowed after each observation, if the environment says.
+    """
+
+    seen: Int[Array, "E L"]
+    actions: Int[Array, "E L"]
+    rewards: Float[Array, "E L"]
+    lengths: Int[Array, " E"]
+    ended: Bool[Array, " E"]
+    count: Int[Array, ""]
+    masks: Bool[Array, "E L A"] | None = None
+
+
+class World(NamedTuple):
+    """What is known of the task, by symbol and action.
+
+    Attributes:
+        codes: Each symbol's bits, in which each of its parts has a field.
+        fields: The fields of a step that a register may copy: word, shift, mask and values. The
+            reward's values are 0 until `informed` counts them.
+        masks: The bits of a code that an event may name.
+        prices: What each symbol is known to pay.
+        highest: The highest reward that was declared, or -inf.
+        horizon: A large number in a continuing task.
+    """
+
+    codes: Int[Array, " Y"]
+    fields: Int[Array, "F 4"]
+    masks: Int[Array, " K"]
+    allowed: Bool[Array, "Y A"]
+    prices: Float[Array, " Y"]
+    costs: Float[Array, " A"]
+    highest: Any
+    horizon: Any
+    discount: Any
+
+
+class Steps(NamedTuple):
+    """A log, coded. The first position of an episode has the action `sizes.actions`.
+
+    Attributes:
+        outcomes: The reward's bin, plus `REWARDS` if the episode ended.
+        pay: Scaled, after costs, and without the symbol's price unless the episode ended.
+        words: The bits that registers read.
+    """
+
+    seen: Int[Array, "E L"]
+    actions: Int[Array, "E L"]
+    outcomes: Int[Array, "E L"]
+    pay: Float[Array, "E L"]
+    words: Int[Array, "E L 2"]
+    lengths: Int[Array, " E"]
+    count: Int[Array, ""]
+
+
+class Scale(NamedTuple):
+    """A reward is `shift + unit * pay`, and a step's pay lies between `low` and `high`."""
+
+    shift: Array
+    unit: Array
+    low: Array
+    high: Array
+
+
+class Vocabulary(NamedTuple):
+    """What the first `count` episodes have shown.
+
+    Attributes:
+        rewards: The centres of the bins, in the order met; inf for those not in use.
+        edges: The rising keys of the distinct steps; see `edge_key`.
+        endings: A hash of the symbols that are taken to end an episode.
+    """
+
+    rewards: Float[Array, " R"]
+    edges: Int[Array, " X"]
+    endings: Any
+    count: Any
+
+
+def first_vocabulary(sizes: Sizes) -> Vocabulary:
+    """Before any episode."""
+    rewards, edges = np.full(REWARDS, np.inf, np.float32), np.full(sizes.cells, UNUSED, np.int32)
+    return Vocabulary(rewards, edges, np.uint32(0), np.int32(0))
+
+
+def inside(steps: Steps | Log) -> Bool[Array, "E L"]:
+    """The positions that hold an observation."""
+    return np.arange(steps.seen.shape[1], dtype=np.int32)[None] < steps.lengths[:, None]
+
+
+def going(steps: Steps) -> Bool[Array, "E L"]:
+    """Those after which the episode had not ended."""
+    return inside(steps) & (steps.outcomes < REWARDS)
+
+
+def before(values: Array) -> Array:
+    """The values one step earlier, with 0 at the start."""
+    return jnp.concatenate([jnp.zeros_like(values[:, :1]), values[:, :-1]], 1)
+
+
+def edge_key(sizes: Sizes, channel: Any, sees: Any, symbol: Any, action: Any, outcome: Any) -> Any:
+    """An outcome of a row. A row is an action and, if the channel `sees` it, the last symbol."""
+    row = ((2 * channel + sees) * sizes.symbols + symbol * sees) * (sizes.actions + 1) + action
+    return row * sizes.outcomes + outcome
+
+
+def step_keys(sizes: Sizes, steps: Steps, sees: Any) -> Int[Array, "E L 2"]:
+    """Each step's edge in both channels; `UNUSED` where it has none."""
+    last = before(steps.seen)
+    paid = edge_key(sizes, REWARD, sees[REWARD], last, steps.actions, steps.outcomes)
+    seen = edge_key(sizes, SEEN, sees[SEEN], last, steps.actions, steps.seen)
+    paid = jnp.where(inside(steps) & (steps.actions < sizes.actions), paid, UNUSED)
+    return jnp.stack([paid, jnp.where(going(steps), seen, UNUSED)], -1)
+
+
+def read(sizes: Sizes, log: Log, world: World, old: Vocabulary) -> tuple[Steps, Scale, Vocabulary]:
+    """The log, coded, and the vocabulary with what its new episodes show."""
+    position = np.arange(sizes.length, dtype=np.int32)[None]
+    acted, last = inside(log) & (position > 0), position == log.lengths[:, None] - 1
+    centres = _with_rewards(sizes, old, log, acted)
+
+    # An ending at the horizon is hidden. It is assumed where the symbol only ever came with one.
+    counted = jnp.where(last, log.ended[:, None] * 1, 2 * inside(log))
+    endings = put(jnp.zeros(sizes.symbols, jnp.int32), log.seen, counted, "max") == 1
+    ended = last & (log.ended[:, None] | (at(endings, log.seen) & (position == world.horizon)))
+
+    price, unpriced = at(world.prices, log.seen), log.rewards - at(world.costs, log.actions)
+    # Where episodes can end, 0 is what the rest of one pays, so rewards cannot be shifted.
+    ends = log.ended.any()
+    low = jnp.min(unpriced + price, where=acted, initial=jnp.where(ends, 0, jnp.inf))
+    high = jnp.max(unpriced + price, where=acted, initial=jnp.where(ends, 0, -jnp.inf))
+    high, shift = jnp.maximum(high, world.highest), jnp.where(ends, 0, low)
+    unit = jnp.where(high > low, high - low, 1)
+
+    def binned(start: Array, bins: Array) -> Array:
+        distances = jnp.abs(rows(log.rewards, start, sizes.chunk)[..., None] - centres[None, None])
+        return with_rows(bins, start, distances.argmin(-1))
+
+    bins = acted * in_chunks(log.count, sizes.chunk, binned, jnp.zeros_like(log.seen))
+    actions, codes = jnp.where(position > 0, log.actions, sizes.actions), at(world.codes, log.seen)
+    changed = (before(log.seen) != log.seen) | (position == 0)
+    words = words_of(before(codes), actions, codes, bins, changed)
+    pay = acted * (unpriced + ended * price - shift) / unit
+    steps = Steps(log.seen, actions, bins + REWARDS * ended, pay, words, log.lengths, log.count)
+
+    mark = (endings * hashed(np.arange(1, sizes.symbols + 1), 0)).sum(dtype=jnp.uint32)
+    valid = (mark == old.endings) & ((centres == old.rewards) | jnp.isinf(old.rewards)).all()
+    edges = _with_edges(sizes, jnp.where(valid, old.edges, UNUSED), steps, old.count * valid)
+    scale = Scale(shift, unit, (low - shift) / unit, (high - shift) / unit)
+    return steps, scale, Vocabulary(centres, edges, mark, log.count)
+
+
+def informed(world: World, log: Log, scale: Scale, vocabulary: Vocabulary) -> World:
+    """The world with scaled prices, and without actions that a symbol has never allowed."""
+    allowed = world.allowed
+    if log.masks is not None:
+        acts = np.arange(log.seen.shape[1])[None] < log.lengths[:, None] - 1
+        ever = put(jnp.zeros_like(allowed), log.seen, log.masks & acts[..., None], "max")
+        allowed &= ever | ~ever.any(1, keepdims=True)
+    rewards = jnp.isfinite(vocabulary.rewards).sum(dtype=jnp.int32)
+    fields = jnp.where((world.fields == 0) & (np.arange(4) == 3)[None], rewards, world.fields)
+    return world._replace(fields=fields, allowed=allowed, prices=world.prices / scale.unit)
+
+
+def _with_rewards(sizes: Sizes, old: Vocabulary, log: Log, acted: Array) -> Array:
+    """A new reward gets a bin. Once all are taken, one that lies far from them all gets that of
+    one of the closest two."""
+    apart = np.where(np.tri(REWARDS, k=-1), 0, np.inf).astype(np.float32)
+
+    def add(start: Array, centres: Array) -> Array:
+        rewards, real = (part.ravel() for part in rows((log.rewards, acted), start, sizes.chunk))
+
+        def farthest(state: tuple) -> tuple:
+            centres, tries = state
+            distances = jnp.where(real, jnp.abs(rewards[:, None] - centres[None]).min(1), 0)
+            gaps = (jnp.abs(centres[:, None] - centres[None]) + apart).min(1)
+            full, reward = jnp.isfinite(centres[-1]), at(rewards, distances.argmax())
+            new = distances.max() > jnp.where(full, 2 * gaps.min(), 3e-7 * jnp.abs(reward))
+            place = jnp.where(full, gaps.argmin(), centres.argmax())
+            return put(centres, jnp.where(new, place, REWARDS), reward, "set"), new * (tries - 1)
+
+        state = centres, jnp.int32(4 * REWARDS)
+        return jax.lax.while_loop(lambda state: state[1] > 0, farthest, state)[0]
+
+    return in_chunks(log.count, sizes.chunk, add, old.rewards, old.count)
+
+
+def _with_edges(sizes: Sizes, edges: Array, steps: Steps, known: Array) -> Array:
+    """The edges, with those of the episodes from `known` on."""
+
+    def add(start: Array, edges: Array) -> Array:
+        chunk = rows(steps, start, sizes.chunk)
+        found = [step_keys(sizes, chunk, np.full(2, sees)).ravel() for sees in (0, 1)]
+        keys = jnp.sort(jnp.concatenate([edges, *found]), stable=False)
+        new = (jnp.diff(keys, prepend=-1) > 0) & (keys < UNUSED)
+        return put(jnp.full_like(edges, UNUSED), places(new, len(edges))[0], keys, "set")
+
+    return in_chunks(steps.count, sizes.chunk, add, edges, known)
