@@ -24,7 +24,7 @@ from omle_jax.memory.sizes import REGISTERS, Sizes
 from omle_jax.memory.steps import SEEN, Scale, World
 
 MOST_SWEEPS = 256
-_BLOCK = 256  # nodes
+_BLOCK = 128  # nodes
 # The passes, in order: the fit, the same with nodes timed by when it reaches them, two that set
 # the temperature of near-greedy play, and then one for each price.
 _FIT, _RETIMED, _WARM, _WARMER, _PRICES = -3, -2, -1, 0, 4
@@ -74,6 +74,7 @@ class _Task(NamedTuple):
     errors: ByAction
     untried: Any
     high: Any
+    ends: Any
     horizon: Any
     sweeps: Any
     gamma: Any
@@ -113,26 +114,31 @@ def planned(
     )
     tries = jnp.maximum(support, ~model.soft * at(branches.tries, graph.contexts[..., SEEN].T))
     # A register on trial may matter to any row, so only the steps under its own values count.
-    counts = jnp.where(model.trial < REGISTERS, jnp.minimum(support, graph.visits.T + 0.2), support)
+    on_trial = model.trial < REGISTERS
+    counts = jnp.where(on_trial, jnp.minimum(support, graph.visits.T + 0.2), support)
     allowed = at(world.allowed, graph.links.key % sizes.symbols).T
     task = _Task(
         graph, allowed, counts + 0.3, rate / (rate + tries + 0.3), errors, untried,
-        scale.high + rules.margin, world.horizon, sweeps, gamma,
+        scale.high + rules.margin, branches.slots > branches.rewards * branches.symbols, world.horizon, sweeps, gamma,
     )  # fmt: skip
     blind = allowed / allowed.sum(0, keepdims=True).clip(1)
 
-    def one_pass(index: Array, carry: tuple) -> tuple:
-        price, tops, depth, warmth, plans = carry
+    def one_pass(carry: tuple) -> tuple:
+        index, price, tops, depth, warmth, plans = carry
         hoping, warming = index > _WARMER, (index == _WARM) | (index == _WARMER)
-        quality, divergence, value, new_tops = _backed_up(rules, task, hoping, price, tops, depth)
-        quality -= quality.max(0, keepdims=True).clip(-1e30)
+        quality, divergence, value, new_tops = _backed_up(
+            rules, task._replace(sweeps=sweeps * ~warming), hoping, price, tops, depth
+        )
+        quality = jnp.where(
+            warming, plans.warm, quality - quality.max(0, keepdims=True).clip(-1e30)
+        )
         hope = jnp.clip(0.3 * (value - plans.greedy.value), 0, rules.temp) / sweeps
         probs = jnp.exp(quality / (1e-6 + hoping * hope + warming * warmth))
         probs /= probs.sum(0, keepdims=True).clip(1e-9)
         # Where a row is all but unknown, so is what follows it, and some actions are uniform.
         unknown = hoping & ((graph.support.T < 0) | (task.counts < 1))
         probs += rules.mix * (probs * unknown).sum(0, keepdims=True) * (blind - probs)
-        reached, timed, earned, promised = _played(task, probs, world.discount)
+        reached, timed, earned, promised = _played(rules, task, probs, world.discount)
         used = reached[None] * probs
         gap = (task.counts * divergence * jnp.minimum(used, 1)).sum()
         value += price * gap
@@ -146,22 +152,31 @@ def planned(
             choose(bolder, plan, plans.optimistic),
         )
         mean = jnp.where(reached > 1e-4, jnp.round(timed / (reached + 1e-9)), 0).astype(jnp.int32)
-        depth = jnp.where(retimed | (index == _WARM), depth, graph.depth)
-        depth = jnp.where(index == _FIT, jnp.maximum(depth, mean), depth)
+        depth = jnp.maximum(graph.depth, mean * ((index == _FIT) & ~on_trial))
         lost = jnp.maximum(plans.greedy.earned - plan.earned, 1e-9)
         warmth *= jnp.where(warming, jnp.clip(allowance / lost, 0.05, 1 - 2 * index), 1)
         price *= jnp.where(
             hoping, jnp.clip(gap / (0.8 * beta), 0.1, 10) ** (0.6 / jnp.sqrt(index)), 1
         )
-        return price, jnp.where(hoping, tops, new_tops), depth, warmth, plans
+        # A trial has no near-greedy play, and no need of further prices once one has served.
+        index = jnp.where(on_trial & (index == _FIT), _WARMER, index)
+        index = jnp.where(hoping & (gap <= beta) & (gap >= rules.x1 * beta), _PRICES, index)
+        return index + 1, price, jnp.where(hoping | warming, tops, new_tops), depth, warmth, plans
 
     zero = jnp.zeros(())
     nothing = Plan(0 * errors, zero, zero, zero, zero)
     price = 0.5 / jnp.maximum(beta, 1e-3) * jnp.exp(2 * uniform(seed, 5) - 1)
     plans = Plans(0 * graph.depth, nothing, 0 * errors, nothing)
-    start = price, jnp.zeros(MOST_SWEEPS + 1), graph.depth, allowance / 3 + zero, plans
+    start = (
+        jnp.int32(_FIT),
+        price,
+        jnp.zeros(MOST_SWEEPS + 1),
+        graph.depth,
+        allowance / 3 + zero,
+        plans,
+    )
     end = jnp.where(beta > 0, _PRICES + 1, _WARM).astype(jnp.int32)
-    *_, warmth, plans = jax.lax.fori_loop(jnp.int32(_FIT), end, one_pass, start)
+    *_, warmth, plans = jax.lax.while_loop(lambda carry: carry[0] < end, one_pass, start)
     warm = jnp.exp(plans.warm / (1e-6 + (beta > 0) * warmth))
     return plans._replace(warm=warm / warm.sum(0, keepdims=True).clip(1e-9))
 
@@ -175,8 +190,11 @@ def _backed_up(
     reach, never = hoping / (price * task.counts) + 1e-9, graph.support.T < 0
     live = np.arange(len(depth)) < links.count
 
-    def sweep(done: Array, state: tuple) -> tuple:
-        values, left = state[0], (1 - gamma ** (done + 1.0)) / (1 - gamma)
+    known = live & (task.allowed & ~never).any(0)
+
+    def sweep(carry: tuple) -> tuple:
+        done, _, _, *state = carry
+        values, left = state[0], _series(gamma, done + 1.0)
         unshown = jnp.maximum(task.high + gamma * tops[done], 0)
         # To the optimist a row that was never tried comes before all others.
         hoped = jnp.maximum(unshown, task.high * left) + rules.untried * task.sweeps
@@ -214,22 +232,39 @@ def _backed_up(
             new = jnp.where(passed, old[0], value), jnp.where(passed, old[1], divergence * ~blind)
             return with_rows(state, start, (jnp.where(allowed.any(0), value.max(0), 0), *new), -1)
 
-        values, quality, divergence = in_chunks(links.count, _BLOCK, block, state[:3])
+        values, quality, divergence = in_chunks(links.count, _BLOCK, block, tuple(state[:3]))
         top = jnp.where(live, values[:-1], -jnp.inf).max()
-        return values, quality, divergence, state[3].at[done + 1].set(top)
+        gains = (values - state[0])[:-1]
+        most = jnp.max(gains, where=known, initial=jnp.where(task.ends, 0, -jnp.inf))
+        least = jnp.min(gains, where=known, initial=jnp.where(task.ends, 0, jnp.inf))
+        spread, gain = jnp.where(done > 0, most - least, jnp.inf), gains @ graph.starts
+        return done + 1, spread, gain, values, quality, divergence, state[3].at[done + 1].set(top)
 
-    start = jnp.zeros(len(depth) + 1), 0 * reach, 0 * reach, tops
-    values, quality, divergence, tops = jax.lax.fori_loop(0, task.sweeps, sweep, start)
-    return quality, divergence, values[:-1] @ graph.starts, tops
+    def unsettled(carry: tuple) -> Array:
+        return (carry[0] < task.sweeps) & (jnp.abs(carry[1]) > rules.settled)
+
+    # Once all nodes gain alike from a sweep, further sweeps would only add to them all.
+    start = jnp.int32(0), jnp.inf, 0.0, jnp.zeros(len(depth) + 1), 0 * reach, 0 * reach, tops
+    done, _, gain, values, quality, divergence, tops = jax.lax.while_loop(unsettled, sweep, start)
+    further = gain * gamma * _series(gamma, np.arange(len(tops), dtype=np.int32) - done)
+    tops = jnp.where(np.arange(len(tops)) > done, at(tops, done) + further, tops)
+    return quality, divergence, values[:-1] @ graph.starts + at(further, task.sweeps), tops
 
 
-def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, Array, Array]:
+def _series(ratio: Any, terms: Any) -> Array:
+    """1 + ratio + ratio² + ..."""
+    return jnp.where(ratio < 1, (1 - ratio**terms) / (1 - ratio + 1e-30), terms)
+
+
+def _played(
+    rules: Rules, task: _Task, probs: ByAction, discount: Any
+) -> tuple[Array, Array, Array, Array]:
     """A policy in the fit: each node's visits, the sum of their steps, and its return at the
     planner's discount and at the task's."""
     graph, links = task.graph, task.graph.links
 
-    def advance(done: Array, state: tuple) -> tuple:
-        mass, reached, timed, earned, promised = state
+    def advance(state: tuple) -> tuple:
+        done, mass, reached, timed, earned, promised = state
         taken = mass[None, :-1] * probs
 
         def block(start: Array, sums: tuple) -> tuple:
@@ -246,9 +281,17 @@ def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, 
             return jax.lax.fori_loop(0, links.slots, add, sums)
 
         new, paid = in_chunks(links.count, _BLOCK, block, (0 * mass, 0 * probs[:, :_BLOCK]))
-        visits, paid = task.gamma**done * mass[:-1], paid.sum()
-        sums = earned + task.gamma**done * paid, promised + discount**done * paid
-        return new, reached + visits, timed + done * visits, *sums
+        # Once the distribution over nodes has settled, this step stands for all that are left.
+        settled = jnp.abs(new - mass)[:-1].sum() < 10 * rules.settled
+        steps = jnp.where(settled, task.sweeps - done, 1)
+        own, true = (ratio**done * _series(ratio, steps) for ratio in (task.gamma, discount))
+        visits, paid = own * mass[:-1], paid.sum()
+        sums = (
+            timed + (done + (steps - 1) / 2) * visits,
+            earned + own * paid,
+            promised + true * paid,
+        )
+        return done + steps, new, reached + visits, *sums
 
-    start = jnp.append(graph.starts, 0), 0 * graph.starts, 0 * graph.starts, 0.0, 0.0
-    return jax.lax.fori_loop(0, task.sweeps, advance, start)[1:]
+    start = jnp.int32(0), jnp.append(graph.starts, 0), 0 * graph.starts, 0 * graph.starts, 0.0, 0.0
+    return jax.lax.while_loop(lambda state: state[0] < task.sweeps, advance, start)[2:]

@@ -13,15 +13,15 @@ from jaxtyping import Array, Int
 
 from omle_jax.base.arrays import choose, take
 from omle_jax.memory import states as soft_memory
-from omle_jax.memory.arrays import hashed, in_chunks, log_gamma, places, put, rows, uniform
+from omle_jax.memory.arrays import TINY, hashed, in_chunks, log_gamma, places, put, rows, uniform
 from omle_jax.memory.contexts import Cells, root_cells, roots
 from omle_jax.memory.registers import EMPTY, Register, size_of
 from omle_jax.memory.rules import Rules
 from omle_jax.memory.search import Search, searched
 from omle_jax.memory.sizes import REGISTERS, Sizes
 from omle_jax.memory.starts import varied
-from omle_jax.memory.steps import UNUSED, Steps, World
-from omle_jax.memory.tables import Matrix, complete_likelihood, layout_of, scored
+from omle_jax.memory.steps import REWARD, UNUSED, Steps, World
+from omle_jax.memory.tables import Matrix, complete_likelihood, layout_of, scored, totals
 
 SHARP, SOFT, BOTH = range(3)
 # A round's jobs, in order. There are several new starts.
@@ -147,7 +147,8 @@ def refit(
             return fit, *soft_memory.sampled_path(sizes, rules, fit.probs, steps, of, read, salt)
 
         def without() -> tuple:
-            return _counted(search, cells, of), 0 * path, best.beliefs
+            fit, paid = _counted(search, cells, of)
+            return fit, 0 * path, best.beliefs._replace(paid=paid)
 
         fit, path, beliefs = jax.lax.cond(soft, with_states, without)
         fit = fit._replace(evidence=fit.evidence - handicap)
@@ -156,7 +157,10 @@ def refit(
         on_trial = (np.arange(REGISTERS) == found.trial)[:, None, None]
         registers = jnp.where(on_trial, EMPTY[None], found.registers)
         member = choose(wins, Member(sees, registers, found.spare, fit.evidence), member)
-        leads = wins & ((fit.evidence > best.fit.evidence) | (best.fit.evidence == -jnp.inf))
+        # No gain on the observations makes up for rewards that the registers alone predict better.
+        worse = soft & ~best.soft & (beliefs.paid < best.beliefs.paid - rules.veto)
+        better = (fit.evidence > best.fit.evidence) & ~worse
+        leads = wins & (better | (best.fit.evidence == -jnp.inf))
         now = Population(
             jax.tree.map(lambda all_, own: all_.at[kind].set(own), now.members, member),
             *choose(wins & (kind == SOFT), (path, steps.count), (now.path, now.covered)),
@@ -201,8 +205,8 @@ def _fitted(search: Search, cells: Cells, of: Array, start: tuple, thorough: Any
     return jax.lax.fori_loop(0, tries, attempt, Fit(counts, counts, -jnp.inf, 0.0))
 
 
-def _counted(search: Search, cells: Cells, of: Array) -> Fit:
-    """The fit without soft states, which is exact."""
+def _counted(search: Search, cells: Cells, of: Array) -> tuple[Fit, Array]:
+    """The exact fit without soft states, and how well it predicts each reward from the others."""
     sizes, rules, steps = search[:3]
     layout, shape = layout_of(sizes, cells, sizes.cells, 1), _matrix_shape(sizes)
 
@@ -215,7 +219,9 @@ def _counted(search: Search, cells: Cells, of: Array) -> Fit:
     counts = in_chunks(steps.count, sizes.chunk, tally, jnp.zeros(sizes.cells))
     counts = jnp.pad(counts, (0, sizes.actions + 1))[:, None]
     probs, evidence = scored(sizes, rules, layout, counts)
-    return Fit(stored(probs), stored(counts), evidence, complete_likelihood(layout, counts))
+    left_out = jnp.log((counts - 0.75).clip(TINY) / (totals(layout, counts) - 0.5).clip(TINY))
+    fit = Fit(stored(probs), stored(counts), evidence, complete_likelihood(layout, counts))
+    return fit, (counts * left_out * (layout.channel == REWARD)[:, None]).sum()
 
 
 def states_in_use(sizes: Sizes, counts: Matrix) -> Array:

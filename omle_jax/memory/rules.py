@@ -52,7 +52,9 @@ class Rules(NamedTuple):
     mix: Any = 0.5
     explore: Any = 1.0
     beta: Any = 1.0
-    x1: Any = 0.0
+    veto: Any = 10.0
+    settled: Any = 1e-4
+    x1: Any = 0.4
     x2: Any = 0.0
     x3: Any = 0.0
     x4: Any = 0.0

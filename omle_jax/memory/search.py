@@ -34,6 +34,7 @@ from omle_jax.memory.steps import SEEN, UNUSED, Steps, World, before, edge_key
 # Candidates in a batch, all their values together, and the uncertain outcomes that they are scored
 # on.
 _CANDIDATES, _VALUES, _OUTCOMES = 16, 256, 1024
+_BLOCK = 64  # outcomes
 _REVISIONS = 2  # batches for a register that the model already has
 
 
@@ -84,6 +85,7 @@ class _Residue(NamedTuple):
         shocks: A running sum, over the episodes, of how surprising each is.
     """
 
+    size: Array
     place: Array
     context: Array
     row: Array
@@ -120,6 +122,10 @@ def searched(
             other = jnp.where(done < 2, other, candidates[1])
             candidates = candidates.at[0].set(kept[0].register).at[1].set(other)
             odds, merits, novelty = _scored(search, residue, of, candidates, product, cells.used)
+            # A register that the model has gives way to one that leaves room for it, or is far better.
+            crowds = 2 * product * size_of(current) * size_of(candidates) > sizes.values
+            crowds &= size_of(candidates) != size_of(current)
+            merits = jnp.where(crowds & (merits > 0), merits / 4, merits)
             lots = novelty - ~fresh * 1.0 - jnp.log(-jnp.log(uniform(salt, 7, _CANDIDATES)))
             best, trial = (
                 _Best(candidates[own.argmax()], own.max(), odds[:, own.argmax()])
@@ -145,12 +151,14 @@ def searched(
             value = before(remembered(register[None], words))
             return with_rows(of, start, descended(cells, index, cell, value))
 
+        # One that has given way is tried again at the later places.
+        displaced = ~last & ((register != current).any(1).sum() > 1)
         slot = np.arange(REGISTERS)[:, None, None]
         later = jnp.concatenate([found.registers[1:], EMPTY[None]])
         with_it = jnp.where(slot == index, register[None], found.registers)
         found = Found(
             jnp.where(accepted, with_it, jnp.where(slot >= index, later, found.registers)),
-            jnp.where(earned, found.spare, best.register),
+            jnp.where(earned, jnp.where(displaced, current, found.spare), best.register),
             jnp.where(on_trial, index, found.trial),
             found.gain + jnp.where(earned, best.merit, 0),
         )
@@ -181,9 +189,9 @@ def _chunk_entries(search: Search, of: Array, start: Array) -> Array:
     return _entries(search, cell, path, known[:, None, None])
 
 
-def _evidence(row: Array, counts: Array, prior: Array) -> Array:
+def _evidence(counts: Array, totals: Array, prior: Array) -> Array:
     """Terms whose sum over a row is its log Dirichlet-multinomial probability."""
-    return log_rising(prior, counts) - log_rising(CONCENTRATION, summed_by(counts, row, _OUTCOMES))
+    return log_rising(prior, counts) - log_rising(CONCENTRATION, totals)
 
 
 def _residue(search: Search, cells: Cells, of: Array) -> _Residue:
@@ -198,7 +206,7 @@ def _residue(search: Search, cells: Cells, of: Array) -> _Residue:
     counts = in_chunks(search.covered, sizes.chunk, tally, jnp.zeros(entries))
     row = entry + (at(cells.context, cell) - cell) * stride
     total = at(summed_by(counts, row, entries), row)
-    place = places((counts > 0) & (counts < total), _OUTCOMES)[0]
+    place, size = places((counts > 0) & (counts < total), _OUTCOMES)
     own = put(jnp.full(_OUTCOMES, entries - 1, jnp.int32), place, entry, "set")
     valid, context = at(place, own) < _OUTCOMES, at(cells.context, at(cell, own))
     count, total = at(counts, own) * valid, at(total, own) * valid
@@ -211,7 +219,8 @@ def _residue(search: Search, cells: Cells, of: Array) -> _Residue:
     # The prior is flattened, so that a rare outcome is not expected to be rare under every value.
     row, prior = by_last(at(row, own)), jnp.log1p(count) + 1e-9
     prior = CONCENTRATION * prior / (at(summed_by(prior, row, _OUTCOMES), row) + 1e-9)
-    plain = jnp.stack([_evidence(row, count, prior), count * jnp.log(prior / CONCENTRATION)], 1)
+    evidence = _evidence(count, summed_by(count, row, _OUTCOMES), prior)
+    plain = jnp.stack([evidence, count * jnp.log(prior / CONCENTRATION)], 1)
     surprise = jnp.log((total + 1e-9) / (count + 1e-9))
     stake = summed_by(count * surprise * at(follows_action(sizes, cells), context), row, _OUTCOMES)
     place, surprise = jnp.append(place, _OUTCOMES + 1), jnp.append(surprise, 0)
@@ -222,7 +231,7 @@ def _residue(search: Search, cells: Cells, of: Array) -> _Residue:
 
     shocks = in_chunks(search.covered, sizes.chunk, shocked, jnp.zeros(sizes.episodes))
     return _Residue(
-        place, context, row, by_last(context), prior, summed_by(plain, row, _OUTCOMES).max(1),
+        size, place, context, row, by_last(context), prior, summed_by(plain, row, _OUTCOMES).max(1),
         surprise, stake / (stake.sum() + 1),
         jnp.cumsum(shocks * (np.arange(sizes.episodes) < search.covered)),
     )  # fmt: skip
@@ -290,8 +299,19 @@ def _scored(
     counts = counts.reshape(-1, _VALUES)
     met, counts, value = counts.sum(0), counts[:-1], np.arange(_VALUES)[:, None]
     owner = ((value >= offset[None]) & (value < ends[None])).astype(jnp.float32)
-    odds = _evidence(residue.row, counts, residue.prior[:, None]) @ owner - residue.plain[:, None]
-    odds = summed_by(odds, residue.group, _OUTCOMES) + rules.matters
+
+    def add_rows(start: Array, totals: Array) -> Array:
+        return put(totals, *rows((residue.row, counts), start, _BLOCK))
+
+    def add_terms(start: Array, sums: tuple) -> tuple:
+        own = counts, totals, residue.prior, residue.plain, residue.group, residue.stake
+        count, total, prior, plain, group, stake = rows(own, start, _BLOCK)
+        terms = _evidence(count, total, prior[:, None]) @ owner - plain[:, None]
+        return put(sums[0], group, terms), sums[1] + stake @ (1 / (1 + total / 3))
+
+    totals = in_chunks(residue.size, _BLOCK, add_rows, 0 * counts)
+    sums = jnp.full((_OUTCOMES, _CANDIDATES), rules.matters), 0 * met
+    odds, untested = in_chunks(residue.size, _BLOCK, add_terms, sums)
 
     symbols = world.allowed.any(1).sum()
     cost = sharp.description_length(candidates, symbols, world.allowed.any(0).sum())
@@ -302,7 +322,6 @@ def _scored(
     support = (jnp.logaddexp(0, odds) - jnp.logaddexp(0, rules.matters)).sum(0)
     merit = jnp.where(gain > 0, gain, jnp.clip(support - cost, gain, 0))
 
-    untested = residue.stake @ (1 / (1 + summed_by(counts, residue.row, _OUTCOMES) / 3))
     untested = (met > 0) * (untested + rules.rare / (1 + met / cells))
     untested, varied = jnp.stack([untested, met > 0]) @ owner
     claim = rules.novelty * untested * 4 / jnp.maximum(width, 2) ** 2 - 3 * (varied < 2)

@@ -30,19 +30,21 @@ class Beliefs(NamedTuple):
         position: Where in the log it was held, or -1.
         hits: How often a belief fell in its bucket.
         gram: For each action, the sum of the outer products of the beliefs in which it was taken.
+        paid: The log-likelihood of the rewards, each given all before it.
     """
 
     belief: Float[Array, "B S"]
     position: Int[Array, " B"]
     hits: Float[Array, " B"]
     gram: Float[Array, "A S S"]
+    paid: Any
 
 
 def no_beliefs(sizes: Sizes) -> Beliefs:
     """Before any episode is read."""
     buckets, states = 8 * sizes.points, sizes.states
     gram, position = jnp.zeros((sizes.actions, states, states)), jnp.full(buckets, -1, jnp.int32)
-    return Beliefs(jnp.zeros((buckets, states)), position, jnp.zeros(buckets), gram)
+    return Beliefs(jnp.zeros((buckets, states)), position, jnp.zeros(buckets), gram, jnp.zeros(()))
 
 
 def coded(sizes: Sizes, steps: Steps, of: Array) -> Coded:
@@ -103,19 +105,23 @@ def fitted(
     def iterate(state: tuple) -> tuple:
         done, counts, _, earlier, before = state
         step = estimated(sizes, rules, layout, counts, weights)[0]
-        ahead = step * jnp.exp(jnp.log(jnp.clip(step / (earlier + TINY), 0.2, 5)) * rules.momentum)
+        # A momentum of 3/4 by square roots, which are many times quicker than a power.
+        root = jnp.sqrt(jnp.clip(step / (earlier + TINY), 0.2, 5))
+        ahead = step * root * jnp.sqrt(root)
         ahead *= totals(layout, step) / (totals(layout, ahead) + TINY)
-        steady = (done > 0) & (done < last - 1) & ((share == 1) | (done > rough))
+        steady = (
+            (rules.momentum > 0) & (done > 0) & (done < last - 1) & ((share == 1) | (done > rough))
+        )
         probs, sampling = jnp.where(steady, ahead, step), (done < rough) & (share < 1)
         sample = jnp.where(sampling, (uniform(seed, done, len(played)) < share) / share, 1)
         total, new = expected_counts(sizes, probs, codes, played * sample)
-        entropy = total - (new * jnp.log(probs + TINY)).sum()
         settled = ~sampling & (jnp.abs(total - before) < _TOLERANCE) & (done > rough // 3)
         counts = jnp.where(sampling, 0.3 * counts + 0.7 * new, new)
-        return jnp.where(settled, last, done + 1), counts, entropy, step, total
+        return jnp.where(settled, last, done + 1), counts, probs, step, total
 
-    start = jnp.int32(0), counts, 0.0, counts, 0.0
-    return jax.lax.while_loop(lambda state: state[0] < last, iterate, start)[1:3]
+    start = jnp.int32(0), counts, counts, counts, 0.0
+    _, counts, probs, _, total = jax.lax.while_loop(lambda now: now[0] < last, iterate, start)
+    return counts, total - (counts * jnp.log(probs + TINY)).sum()
 
 
 def path_counts(sizes: Sizes, steps: Steps, of: Array, path: Array, count: Array) -> Matrix:
@@ -150,11 +156,12 @@ def sampled_path(
     def forward(belief: Array, step: tuple) -> tuple:
         cell, action, moved = step
         left = belief * at(emission, cell[:, REWARD])
-        left /= left.sum(1, keepdims=True)
+        paid = left.sum(1, keepdims=True)
+        left /= paid
         new = at((left @ ahead).reshape(len(left), -1, states), jnp.arange(len(left)), action)
         new = jnp.where(moved[:, None], new * at(emission, cell[:, SEEN]) + TINY * TINY, left)
         new /= new.sum(1, keepdims=True)
-        return new, (left, new)
+        return new, (left, new, paid)
 
     def backward(state: Array, step: tuple) -> tuple:
         left, action, moved, chance = step
@@ -167,7 +174,7 @@ def sampled_path(
         own, cell = rows((steps, of), start, sizes.chunk)
         inputs = cell.swapaxes(0, 1), own.actions.T, going(own).T
         first = jnp.broadcast_to(jnp.eye(1, states), (sizes.chunk, states))
-        last, (lefts, beliefs) = jax.lax.scan(forward, first, inputs)
+        last, (lefts, beliefs, paid) = jax.lax.scan(forward, first, inputs)
         later = jax.tree.map(
             lambda each, end: jnp.concatenate([each[1:], end[None]]),
             (lefts, *inputs[1:]),
@@ -176,6 +183,7 @@ def sampled_path(
         chances, end = uniform(seed, start, sizes.length, sizes.chunk), 0 * inputs[1][0]
         drawn = jax.lax.scan(backward, end, (*later, chances), reverse=True)[1]
         sample = _with_beliefs(sizes, rules, carry[1], own, beliefs, start, seed)
+        sample = sample._replace(paid=sample.paid + jnp.log(paid).sum())
         return with_rows(carry[0], start, drawn.T), sample
 
     blank = jnp.zeros(steps.seen.shape, jnp.int16), no_beliefs(sizes)
@@ -208,4 +216,4 @@ def _with_beliefs(
     position = put(old.position, bucket, where, "max")
     own = at(beliefs, position % length, jnp.maximum(position // length - start, 0))
     belief = jnp.where((position >= start * length)[:, None], own, old.belief)
-    return Beliefs(belief, position, put(old.hits, bucket, 1.0), gram)
+    return Beliefs(belief, position, put(old.hits, bucket, 1.0), gram, old.paid)
