@@ -1,4 +1,4 @@
-"""Mazes drawn as text, for tuning the growing learner and for checking it on others.
+"""Mazes drawn as text, for tuning the learner that finds its states and for checking it on others.
 
 `#` is a wall, `S` a start, `.` floor, `G` a goal that pays 1 and `X` a pit that pays -1. A maze's
 rules say what else its letters do. The actions are the four moves and, in some, "use".

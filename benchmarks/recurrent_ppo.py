@@ -1,7 +1,7 @@
 """Compare the episodes that recurrent PPO and `OMLE()` need to solve a task.
 
     pip install sb3-contrib minigrid
-    python benchmarks/growing.py --models FOLDER
+    python benchmarks/finding.py --models FOLDER
     python benchmarks/recurrent_ppo.py --models FOLDER
 
 On each task PPO runs once with each of SETTINGS, and the best goes on to further seeds. Its
@@ -13,7 +13,7 @@ import argparse
 import time
 from pathlib import Path
 
-import growing
+import finding
 import gymnasium
 import matplotlib.pyplot as plt
 import numpy as np
@@ -29,7 +29,7 @@ SETTINGS = {
     "bold": (1e-2, 0.02, 32, 256, 4),
     "thorough": (1e-3, 0.02, 32, 256, 10),
 }
-BUDGETS = dict(zip(growing.AGAINST_PPO, (20_000, 5_000, 10_000), strict=True))
+BUDGETS = dict(zip(finding.AGAINST_PPO, (20_000, 5_000, 10_000), strict=True))
 COPIES = 8
 
 
@@ -76,7 +76,7 @@ def measure(name, scale, setting, episodes, seed):
 
 def needed(group):
     """The median episodes to solve, as a number and as text."""
-    median = np.median([growing.episodes_to_solve(r["curve"], r["threshold"]) for r in group])
+    median = np.median([finding.episodes_to_solve(r["curve"], r["threshold"]) for r in group])
     budget = min(result["curve"][-1][0] for result in group)
     return median, f"{median:,.0f}" if np.isfinite(median) else f"over {budget:,}"
 
@@ -87,12 +87,12 @@ def best_setting(runs):
     def rank(run):
         return needed([run])[0], -np.mean([score for _, score in run["curve"][-3:]])
 
-    return min((run for run in runs if run["seed"] == growing.FIRST_SEED), key=rank)["setting"]
+    return min((run for run in runs if run["seed"] == finding.FIRST_SEED), key=rank)["setting"]
 
 
 def report(out):
-    ours, theirs = (records.read(out / name) for name in ("growing.jsonl", "ppo.jsonl"))
-    names = [name for name in growing.AGAINST_PPO if any(r["problem"] == name for r in theirs)]
+    ours, theirs = (records.read(out / name) for name in ("finding.jsonl", "ppo.jsonl"))
+    names = [name for name in finding.AGAINST_PPO if any(r["problem"] == name for r in theirs)]
     figure, axes = plt.subplots(
         1, len(names), figsize=(3.4 * len(names), 2.9), sharey=True, squeeze=False
     )
@@ -116,17 +116,17 @@ def report(out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", type=Path, required=True, help="folder of .POMDP files")
-    parser.add_argument("--problems", nargs="+", default=growing.AGAINST_PPO)
+    parser.add_argument("--problems", nargs="+", default=finding.AGAINST_PPO)
     parser.add_argument("--seeds", type=int, default=3, help="0 only redraws the report")
     parser.add_argument("--episodes", type=int, help="in place of each task's budget")
     parser.add_argument("--out", type=Path, default=records.RESULTS)
     options = parser.parse_args()
-    known, path = growing.cases(options.models), options.out / "ppo.jsonl"
-    for seed in range(growing.FIRST_SEED, growing.FIRST_SEED + options.seeds):
+    known, path = finding.cases(options.models), options.out / "ppo.jsonl"
+    for seed in range(finding.FIRST_SEED, finding.FIRST_SEED + options.seeds):
         for name in options.problems:
             runs = [run for run in records.read(path) if run["problem"] == name]
-            scale, episodes = growing.Scale(known[name][0]()), options.episodes or BUDGETS[name]
-            for setting in SETTINGS if seed == growing.FIRST_SEED else [best_setting(runs)]:
+            scale, episodes = finding.Scale(known[name][0]()), options.episodes or BUDGETS[name]
+            for setting in SETTINGS if seed == finding.FIRST_SEED else [best_setting(runs)]:
                 if (setting, seed) not in {(run["setting"], run["seed"]) for run in runs}:
                     records.append(path, measure(name, scale, setting, episodes, seed))
     report(options.out)

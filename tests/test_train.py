@@ -115,7 +115,7 @@ def test_an_environment_in_jax_that_ends_early():
     ("env", "learner", "message"),
     [
         ("FrozenLake-v1", om.OMLE(states=2), "om.learn for Gymnasium"),
-        (SHORT, om.OMLE(), "states= or family="),
+        (recall(), om.OMLE(), "reward_values="),
         (SHORT, om.learners.UniformThenCommit(states=2), "use learn"),
         (SHORT, om.learners.Deterministic(xi=0.5), "use learn"),
         (recall(), om.OMLE(states=2), "reward_values="),

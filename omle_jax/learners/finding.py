@@ -123,7 +123,7 @@ def _round(learner: Any, state: State, refits: int, last: bool) -> tuple[found.A
     # Episodes that came all at once get the searches that their rounds would have had.
     unread = count // max(int(memory.vocabulary.count), 4)
     log, world = jax.device_put((log, world))
-    for _ in range(4 * (unread // 2).bit_length()):
+    for _ in range((unread // 2).bit_length()):
         memory = _refitted(
             sizes, rules, log, world, memory, settings._replace(last=np.True_, thorough=np.True_)
         )[1]

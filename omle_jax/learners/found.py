@@ -134,7 +134,9 @@ def _model(answer: Answer) -> POMDP | None:
         states[inside] = inverse
         return states, len(distinct)
 
-    states, count = ranked(np.where(ended, -1 - symbols, codes))
+    states, count = ranked(
+        np.where(ended, -1 - symbols, export.with_blanks(task, codes, data.observations))
+    )
     soft = decision.metrics["soft_states"] > 1
     if not soft:
         kinds, shown = np.zeros(count, int), 2 * symbols + ended

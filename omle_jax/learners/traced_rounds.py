@@ -213,7 +213,11 @@ class Found(Rounds):
         spaces, ended = dataclasses.replace(task.spaces, ends=True), inside & (codes < 0)
         moves, codes = (
             export.by_move(count, spaces),
-            jnp.where(ended, -2 - episodes.observations, codes),
+            jnp.where(
+                ended,
+                -2 - episodes.observations,
+                export.with_blanks(task, codes, episodes.observations),
+            ),
         )
         states = export.commonest(codes, inside, count - 1)
         if not moves:

@@ -43,7 +43,7 @@ def in_chunks(count: Any, size: int, body: Callable, carry: Any, first: Any = 0)
 
 def at(table: Any, *index: Any) -> Array:
     """`table[index]` for indices that are never negative. One past the end reads the last."""
-    return table.at[index].get(mode="clip", wrap_negative_indices=False)
+    return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def put(table: Array, index: Any, values: Any, how: str = "add") -> Array:

@@ -52,7 +52,7 @@ def controller(
         table = _set(xp.repeat(table, len(bins) + 1, -1), (*index, first[paid]), target)
         table = table[..., first[bins]]
     opening = xp.append(xp.minimum(links.opening[:width], count), count)[symbols]
-    return opening[None].astype(np.int32), xp.take(table, symbols, 2)[None]
+    return opening[None].astype(np.int16), xp.take(table, symbols, 2)[None]
 
 
 def as_policy(task: Task, tables: tuple[Any, Any], probs: Any, lost: Any, spaces: Spaces) -> Policy:
@@ -77,6 +77,13 @@ def commonest(codes: Any, inside: Any, count: int) -> Any:
     _, inverse, counts = jnp.unique(codes, return_inverse=True, return_counts=True, size=codes.size)
     counts = jnp.zeros_like(counts).at[inverse].add(inside)
     return jnp.where(inside, jnp.minimum(jnp.argsort(jnp.argsort(-counts))[inverse], count - 1), -1)
+
+
+def with_blanks(task: Task, states: Any, seen: Any) -> Any:
+    """Codes that tell where an observation is missing. A POMDP cannot emit that, so a state of its
+    own shows what any state might, and tells as little."""
+    expected = (np.arange(seen.shape[1]) > 0) | task.first_seen
+    return 2 * states + ((seen < 0) & expected[None])
 
 
 def by_move(states: int, spaces: Spaces) -> bool:
@@ -107,7 +114,6 @@ def as_model(
     transition = _shares(_counts((actions, count, count), (action, left, reached), real), untried)
     initial = _shares(_counts((count,), (states[:, 0],), states[:, 0] >= 0), untried)
 
-    # A state in which nothing was observed shows what any state might.
     shown = _counts((count, labels), (states, seen), (states >= 0) & (seen >= 0))
     overall = _shares(shown.sum(0), np.full(labels, 1 / labels))
     overall = xp.where(untried[:, None] > 0, np.arange(labels)[None] == least, overall[None])

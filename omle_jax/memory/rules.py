@@ -54,6 +54,7 @@ class Rules(NamedTuple):
     beta: Any = 1.0
     veto: Any = 10.0
     settled: Any = 1e-4
+    effect: Any = 0.1
     x1: Any = 0.4
     x2: Any = 0.0
     x3: Any = 0.0

@@ -123,7 +123,7 @@ def searched(
             candidates = candidates.at[0].set(kept[0].register).at[1].set(other)
             odds, merits, novelty = _scored(search, residue, of, candidates, product, cells.used)
             # A register that the model has gives way to one that leaves room for it, or is far better.
-            crowds = 2 * product * size_of(current) * size_of(candidates) > sizes.values
+            crowds = 2 * product * size_of(current) * size_of(candidates) > _most_values(search)
             crowds &= size_of(candidates) != size_of(current)
             merits = jnp.where(crowds & (merits > 0), merits / 4, merits)
             lots = novelty - ~fresh * 1.0 - jnp.log(-jnp.log(uniform(salt, 7, _CANDIDATES)))
@@ -174,6 +174,12 @@ def searched(
 
 def _room(search: Search) -> Array:
     return jnp.where(search.soft, search.sizes.soft_cells, search.sizes.cells)
+
+
+def _most_values(search: Search) -> Array:
+    """The joint values of the registers for which a plan has nodes."""
+    sizes, symbols = search.sizes, search.world.allowed.any(1).sum()
+    return jnp.clip((sizes.nodes - sizes.points) // symbols, 8, sizes.values)
 
 
 def _entries(search: Search, cell: Array, path: Array, known: Any = True) -> Array:
@@ -230,8 +236,11 @@ def _residue(search: Search, cells: Cells, of: Array) -> _Residue:
         return with_rows(shocks, start, (own**4).sum((1, 2)) + 1)
 
     shocks = in_chunks(search.covered, sizes.chunk, shocked, jnp.zeros(sizes.episodes))
+    # Memory is scarce, so it is not spent on a slight drift in what is seen.
+    slight = search.rules.effect * count * surprise[:-1] * (at(cells.channel, context) == SEEN)
+    plain = summed_by(plain + slight[:, None], row, _OUTCOMES).max(1)
     return _Residue(
-        size, place, context, row, by_last(context), prior, summed_by(plain, row, _OUTCOMES).max(1),
+        size, place, context, row, by_last(context), prior, plain,
         surprise, stake / (stake.sum() + 1),
         jnp.cumsum(shocks * (np.arange(sizes.episodes) < search.covered)),
     )  # fmt: skip
@@ -284,7 +293,7 @@ def _scored(
     """
     sizes, rules, steps, world = search[:4]
     width = size_of(candidates)
-    width = jnp.where(product * width <= sizes.values, width, 0)
+    width = jnp.where(product * width <= _most_values(search), width, 0)
     ends = jnp.cumsum(width)
     fits = (ends <= _VALUES) & (width > 1)
     offset = jnp.where(fits, ends - width, _VALUES * (_OUTCOMES + 2))
@@ -317,7 +326,10 @@ def _scored(
     cost = sharp.description_length(candidates, symbols, world.allowed.any(0).sum())
     cost += rules.size_cost * jnp.sqrt(symbols * product) * (jnp.sqrt(width) - 1)
     # One that is kept leaves room for a flag on trial.
-    gain = jnp.where(2 * product * width <= sizes.values, jnp.maximum(odds, 0).sum(0), 0) - cost
+    gain = (
+        jnp.where(2 * product * width <= _most_values(search), jnp.maximum(odds, 0).sum(0), 0)
+        - cost
+    )
     # Short of a place, the search climbs the support, to which every context adds.
     support = (jnp.logaddexp(0, odds) - jnp.logaddexp(0, rules.matters)).sum(0)
     merit = jnp.where(gain > 0, gain, jnp.clip(support - cost, gain, 0))

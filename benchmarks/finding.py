@@ -1,10 +1,10 @@
 """Run `OMLE()`, told only the horizon, on mazes, noisy problems and MiniGrid.
 
-    python benchmarks/growing.py --models FOLDER   # FOLDER holds the public .POMDP files
-    python benchmarks/growing.py --problems t-maze-10 --seeds 2
+    python benchmarks/finding.py --models FOLDER   # FOLDER holds the public .POMDP files
+    python benchmarks/finding.py --problems t-maze-10 --seeds 2
 
-Each run is appended to OUT/growing.jsonl when it ends, and runs found there are not repeated. The
-table goes to OUT/growing.md. The MiniGrid tasks need `pip install minigrid`.
+Each run is appended to OUT/finding.jsonl when it ends, and runs found there are not repeated. The
+table goes to OUT/finding.md. The MiniGrid tasks need `pip install minigrid`.
 """
 
 import argparse
@@ -133,7 +133,7 @@ def main():
     parser.add_argument("--episodes", type=int, help="in place of each problem's budget")
     parser.add_argument("--out", type=Path, default=records.RESULTS)
     options = parser.parse_args()
-    known, path = cases(options.models), options.out / "growing.jsonl"
+    known, path = cases(options.models), options.out / "finding.jsonl"
     if unknown := set(options.problems or ()) - set(known):
         parser.error(f"no problem {min(unknown)}; with these options there are {', '.join(known)}")
     done = {(result["problem"], result["seed"]) for result in records.read(path)}
@@ -144,7 +144,7 @@ def main():
                 episodes = options.episodes or known[name][1]
                 records.append(path, measure(name, scale(name), episodes, seed))
     print(table := summary(records.read(path)))
-    (options.out / "growing.md").write_text(table + "\n")
+    (options.out / "finding.md").write_text(table + "\n")
 
 
 if __name__ == "__main__":
