@@ -91,6 +91,7 @@ def planned(
     untried: Any,
     beta: Any,
     allowance: Any,
+    far: Any,
     seed: Array,
 ) -> Plans:
     """The plans. With `beta` 0 none is optimistic; near-greedy play may lose `allowance`."""
@@ -116,6 +117,7 @@ def planned(
     # A register on trial may matter to any row, so only the steps under its own values count.
     on_trial = model.trial < REGISTERS
     counts = jnp.where(on_trial, jnp.minimum(support, graph.visits.T + 0.2), support)
+    tries = jnp.where(far & (counts < 1), counts, tries)
     allowed = at(world.allowed, graph.links.key % sizes.symbols).T
     task = _Task(
         graph, allowed, counts + 0.3, rate / (rate + tries + 0.3), errors, untried,

@@ -13,7 +13,17 @@ from jaxtyping import Array, Int
 
 from omle_jax.base.arrays import choose, take
 from omle_jax.memory import states as soft_memory
-from omle_jax.memory.arrays import TINY, hashed, in_chunks, log_gamma, places, put, rows, uniform
+from omle_jax.memory.arrays import (
+    TINY,
+    hashed,
+    in_chunks,
+    log_gamma,
+    places,
+    put,
+    rows,
+    summed_by,
+    uniform,
+)
 from omle_jax.memory.contexts import Cells, root_cells, roots
 from omle_jax.memory.registers import EMPTY, Register, size_of
 from omle_jax.memory.rules import Rules
@@ -79,10 +89,11 @@ class Model(NamedTuple):
 
 
 class Effort(NamedTuple):
-    """Whether the model is a last one, and whether a register goes on trial."""
+    """Whether the model is a last one, and whether a register goes on trial, and which if any is to again."""
 
     thorough: Any
     trial: Any
+    again: Register
 
 
 def first_population(sizes: Sizes) -> Population:
@@ -130,7 +141,9 @@ def refit(
 
         batches = jnp.clip(rules.search / amount, 2, rules.batches) * (1 + effort.thorough)
         batches = jnp.where(kind == SOFT, 0, jnp.where(soft & plain, 2, batches.astype(jnp.int32)))
-        search = Search(sizes, rules, steps, world, edges, soft, path, covered, batches, ~plain)
+        search = Search(
+            sizes, rules, steps, world, edges, soft, path, covered, batches, ~plain, effort.again
+        )
         cells, of = root_cells(sizes, edges, steps, sees)
         cells, of, found = searched(search, cells, of, member.registers, member.spare, salt)
         handicap = kind * rules.handicap - found.gain
@@ -158,7 +171,12 @@ def refit(
         registers = jnp.where(on_trial, EMPTY[None], found.registers)
         member = choose(wins, Member(sees, registers, found.spare, fit.evidence), member)
         # No gain on the observations makes up for rewards that the registers alone predict better.
-        worse = soft & ~best.soft & (beliefs.paid < best.beliefs.paid - rules.veto)
+        worse = beliefs.paid < best.beliefs.paid - rules.veto
+        # Nor does a smaller Occam penalty alone, since trials among sharp states explore best.
+        counts = best.fit.counts.ravel()[: sizes.cells]
+        free = (counts > 0).sum() - (summed_by(counts, best.cells.context, sizes.cells) > 0).sum()
+        worse |= fit.likelihood < best.fit.likelihood - free / 2 + rules.explains
+        worse &= soft & ~best.soft
         better = (fit.evidence > best.fit.evidence) & ~worse
         leads = wins & (better | (best.fit.evidence == -jnp.inf))
         now = Population(

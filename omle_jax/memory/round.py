@@ -24,7 +24,7 @@ from omle_jax.memory.population import (
     refit,
     states_in_use,
 )
-from omle_jax.memory.registers import reads_rewards
+from omle_jax.memory.registers import EMPTY, reads_rewards, size_of
 from omle_jax.memory.rules import Rules
 from omle_jax.memory.sizes import Sizes
 from omle_jax.memory.steps import (
@@ -58,6 +58,9 @@ class Memory(NamedTuple):
     credit: Any
     refused: Any
     large: Any
+    hope: Any
+    again: Any
+    far: Any
     seed: Any
 
 
@@ -112,7 +115,15 @@ class Decision(NamedTuple):
 
 def first_memory(sizes: Sizes, seed: Any) -> Memory:
     """Before any episode."""
-    counts = np.int32(0), np.float32(0), np.False_, np.False_
+    counts = (
+        np.int32(0),
+        np.float32(0),
+        np.False_,
+        np.False_,
+        np.zeros(2, np.float32),
+        EMPTY,
+        np.False_,
+    )
     return Memory(first_population(sizes), first_vocabulary(sizes), *counts, seed)
 
 
@@ -168,7 +179,7 @@ def refitted(
     trial &= memory.population.refitted > 0
     population, model = refit(
         sizes, rules, steps, world, vocabulary.edges, memory.population,
-        Effort(settings.thorough, trial), hashed(memory.seed, 2),
+        Effort(settings.thorough, trial, memory.again), hashed(memory.seed, 2),
     )  # fmt: skip
     earned = 2 * rules.allow * (jnp.sqrt(settings.played) - jnp.sqrt(memory.played))
     memory = memory._replace(
@@ -202,22 +213,32 @@ def decided(
     untried = (taken * (steps.pay + world.prices[steps.seen])).sum() / taken.sum()
     untried = jnp.where(sampled, scale.low + noise[1] * (scale.high - scale.low), untried)
     untried = jnp.where((beta > 0) | settings.last, scale.low, untried)
+    far = trial & jnp.where(size_of(memory.again) > 1, memory.far, uniform(seed, 9) < rules.own)
     allowance = rules.budget / jnp.sqrt(count)
     plans = optimism.planned(
-        sizes, rules, model, branches, graph, world, scale, untried, radius, allowance, seed
+        sizes, rules, model, branches, graph, world, scale, untried, radius, allowance, far, seed
     )
 
     # Optimism gets the episodes that would refute it, or that its hope is worth, if fewer.
     hope = jnp.clip(plans.optimistic.value - plans.greedy.value, 0, 1)
     loss = jnp.maximum(plans.greedy.earned - plans.optimistic.earned, 1e-9)
     share = jnp.where(trial, rules.short, jnp.where(memory.large | (beta == 0), 1, rules.long))
+    share = jnp.where(
+        ~memory.refused & ~memory.large & (memory.hope.max() > 0.05) & (rules.idle > 0),
+        rules.short,
+        share,
+    )
     size = jnp.maximum(jnp.floor(settings.growth * settings.played * share + 1e-4), 1)
     bold = jnp.minimum(rules.explore * hope / loss, rules.kcap / (hope + 1e-3) ** 2)
     bold = (beta > 0) * jnp.clip(jnp.ceil(bold), 1, size)
     bold = jnp.where(trial, jnp.minimum(bold, jnp.floor(memory.credit / loss)), bold)
+    usual = memory.hope[far * 1]
+    bold *= ~trial | (hope >= jnp.maximum(rules.skip * usual, rules.faint))
+    again = (bold > 0) & (hope >= usual) & (uniform(seed, 8) < rules.again)
+    again = jnp.where(again, model.registers[model.trial], jnp.where(trial, EMPTY, memory.again))
     counts = jnp.stack([bold, ~trial * (size - bold)]).astype(jnp.int32)
     memory = memory._replace(
-        credit=jnp.maximum(memory.credit - trial * bold * loss, 0), refused=trial & (bold == 0),
+        credit=jnp.maximum(memory.credit - trial * bold * loss, 0), refused=jnp.where(trial, memory.credit < loss * size, memory.refused), again=again, far=jnp.where(trial, far, memory.far), hope=memory.hope.at[far * 1].add(0.2 * trial * (hope - usual)),
         large=points > _LARGE,
     )  # fmt: skip
 

@@ -33,7 +33,7 @@ class Rules(NamedTuple):
     margin: Any = 0.2
     lenient: Any = 1.0
     exacta: Any = 1.0
-    allow: Any = 0.2
+    allow: Any = 0.4
     fine: Any = 10.0
     rare: Any = 0.5
     novelty: Any = 2.0
@@ -55,6 +55,12 @@ class Rules(NamedTuple):
     veto: Any = 10.0
     settled: Any = 1e-4
     effect: Any = 0.1
+    own: Any = 0.5
+    faint: Any = 0.02
+    skip: Any = 0.5
+    again: Any = 0.8
+    idle: Any = 1.0
+    explains: Any = 6.0
     x1: Any = 0.4
     x2: Any = 0.0
     x3: Any = 0.0

@@ -60,6 +60,7 @@ class Search(NamedTuple):
         path: The soft states of the first `covered` episodes, which are all that it reads.
         batches: For each new register. With 0 there are no registers.
         tries: Whether to put on trial a register that has not earned its place.
+        again: The one to try, unless it is empty.
     """
 
     sizes: Sizes
@@ -72,6 +73,7 @@ class Search(NamedTuple):
     covered: Array
     batches: Array
     tries: Array
+    again: Register
 
 
 class _Residue(NamedTuple):
@@ -121,12 +123,15 @@ def searched(
             other = jnp.where(done == 0, found.spare, at(found.registers, index + 1))
             other = jnp.where(done < 2, other, candidates[1])
             candidates = candidates.at[0].set(kept[0].register).at[1].set(other)
+            repeats = (done == 0) & last & (size_of(search.again) > 1)
+            candidates = candidates.at[2].set(jnp.where(repeats, search.again, candidates[2]))
             odds, merits, novelty = _scored(search, residue, of, candidates, product, cells.used)
             # A register that the model has gives way to one that leaves room for it, or is far better.
             crowds = 2 * product * size_of(current) * size_of(candidates) > _most_values(search)
             crowds &= size_of(candidates) != size_of(current)
             merits = jnp.where(crowds & (merits > 0), merits / 4, merits)
             lots = novelty - ~fresh * 1.0 - jnp.log(-jnp.log(uniform(salt, 7, _CANDIDATES)))
+            lots = lots.at[2].add(repeats * 100.0)
             best, trial = (
                 _Best(candidates[own.argmax()], own.max(), odds[:, own.argmax()])
                 for own in (merits, lots)
