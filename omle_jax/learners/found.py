@@ -23,6 +23,7 @@ from omle_jax.planning.evaluation import host_value
 
 _MOST_LABELS = 2048  # of a longer list, only those that were met are kept
 _MOST_ENTRIES = 2**27  # of a model's tables
+_MOST_STATES = 1024  # beyond which the rarer states keep only their symbol and reward
 _RECENT = 50  # episodes, against which a promise is checked
 
 
@@ -146,6 +147,12 @@ def _model(answer: Answer) -> POMDP | None:
     moves = bool(soft) and export.by_move(count + 1, spaces)
     if not moves:
         states, count = ranked(states * spaces.symbol_shape[1] + paid)
+    if count > _MOST_STATES:
+        visits = np.bincount(states[inside])
+        rare = visits[states] <= np.sort(visits)[-_MOST_STATES]
+        states, count = ranked(
+            np.where(rare, -1 - (2 * symbols + ended) * spaces.symbol_shape[1] - paid, states)
+        )
     if count * (len(spaces.actions) * count + spaces.symbols) > _MOST_ENTRIES:
         return None
     if task.reward is not None:

@@ -24,6 +24,7 @@ class Branches(NamedTuple):
     Attributes:
         pay: A cell's probability times its mean pay.
         visits, tries: The counts of a context, and those of its root.
+        goes_on: The chance that a context does not end the episode.
         going: The cells of a context that do not end the episode. They come first.
         rewards, symbols, slots: The slots for rewards and for symbols, and all that are in use.
     """
@@ -32,6 +33,7 @@ class Branches(NamedTuple):
     pay: Float[Array, "X+1 S"]
     visits: Float[Array, "X+1 S"]
     tries: Float[Array, " X+1"]
+    goes_on: Float[Array, "X+1 S"]
     moves: Float[Array, "A+1 S S"]
     context: Int[Array, " X"]
     outcome: Int[Array, " X+1"]
@@ -74,6 +76,7 @@ def branches_of(sizes: Sizes, model: Model, steps: Steps) -> Branches:
         summed_by(probs * mean[:, None], place, size + 1),
         visits,
         at(tries, jnp.append(cells.root, size)),
+        summed_by(probs * goes[:, None], cells.context, size + 1),
         moves / (moves.sum(1, keepdims=True) + 1e-30),
         cells.context,
         jnp.append(cells.outcome, 0),

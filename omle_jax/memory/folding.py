@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 _CONCENTRATION = 0.5
+_MOST_TRIED = 64  # the commonest states of its kind, with which a state is compared
 _DOUBT = -1.0  # the log odds that two rows are alike, below which they are kept apart
 
 
@@ -37,7 +38,7 @@ def folded(
         if graph.parent[state] == state:
             others = kept.setdefault(kinds[state], [])
             others[:] = dict.fromkeys(map(graph.root, others))
-            if state not in others and not graph.merge_into_best(state, others):
+            if state not in others and not graph.merge_into_best(state, others[:_MOST_TRIED]):
                 others.append(state)
     return np.array([graph.root(state) for state in range(len(kinds))])
 

@@ -299,7 +299,7 @@ def _support(
 ) -> Float[Array, "N A"]:
     """The counts of the contexts. A belief unlike those in which the action was taken has fewer."""
     paid, seen = contexts[..., REWARD], contexts[..., SEEN]
-    goes = at(branches.going, paid) > 0
+    goes = (at(branches.goes_on, paid) * belief[:, None]).sum(-1) > 0.3
     by_symbol = jnp.where(goes[..., None] & ~soft, at(branches.visits, seen), jnp.inf)
     counts = jnp.minimum(at(branches.visits, paid), by_symbol)
     counts = 1 / (belief[:, None] / (counts + 1)).sum(-1).clip(1e-9) - 1

@@ -33,6 +33,7 @@ from omle_jax.memory.starts import varied
 from omle_jax.memory.steps import REWARD, UNUSED, Steps, World
 from omle_jax.memory.tables import Matrix, complete_likelihood, layout_of, scored, totals
 
+_MOST_TRIES = 12
 SHARP, SOFT, BOTH = range(3)
 # A round's jobs, in order. There are several new starts.
 _SHARP, _OTHER_SIGHT, _SOFT, _NEW_START, _BOTH = 0, 1, 2, 3, 7
@@ -153,7 +154,7 @@ def refit(
             halved = (variations + (noise[2] < 0.5)) // 2
             tries = 1 + jnp.where(amount > rules.small, halved, variations)
             tries = jnp.where(kind == SOFT, tries, (size_of(found.registers[0]) > 1) | ~plain)
-            start = fresh, size.astype(jnp.int32), tries * (cells.used <= sizes.soft_cells)
+            start = fresh, size.astype(jnp.int32), tries * (cells.used <= sizes.soft_cells), due
             fit = _fitted(search, cells, of, start, effort.thorough, salt)
             rival = jnp.where(kind == SOFT, member.evidence, best.fit.evidence)
             read = steps.count * ((index == _SOFT) | (fit.evidence - handicap > rival))
@@ -171,7 +172,7 @@ def refit(
         registers = jnp.where(on_trial, EMPTY[None], found.registers)
         member = choose(wins, Member(sees, registers, found.spare, fit.evidence), member)
         # No gain on the observations makes up for rewards that the registers alone predict better.
-        worse = beliefs.paid < best.beliefs.paid - rules.veto
+        worse = beliefs.paid < 1.2 * best.beliefs.paid - rules.veto
         # Nor does a smaller Occam penalty alone, since trials among sharp states explore best.
         counts = best.fit.counts.ravel()[: sizes.cells]
         free = (counts > 0).sum() - (summed_by(counts, best.cells.context, sizes.cells) > 0).sum()
@@ -196,12 +197,13 @@ def refit(
 
 def _fitted(search: Search, cells: Cells, of: Array, start: tuple, thorough: Any, seed: Any) -> Fit:
     """The best of some tries: from the search's path or a new start, and then variations of it."""
-    (sizes, rules, steps), (fresh, size, tries) = search[:3], start
+    (sizes, rules, steps), (fresh, size, tries, due) = search[:3], start
     layout = layout_of(sizes, cells, sizes.soft_cells, sizes.states)
     codes = soft_memory.coded(sizes, steps, of)
     exact = jnp.clip(rules.work / steps.lengths.sum(), 2, 8).astype(jnp.int32) * (1 + thorough)
 
-    def attempt(done: Array, kept: Fit) -> Fit:
+    def attempt(carry: tuple) -> tuple:
+        done, end, kept = carry
         salt = hashed(seed, done)
         near = varied(sizes, rules, cells, layout, kept.counts, done == 0, size, salt)
         rough = (jnp.where(done > 0, 1, 3 * fresh) * rules.rough).astype(jnp.int32)
@@ -217,10 +219,13 @@ def _fitted(search: Search, cells: Cells, of: Array, start: tuple, thorough: Any
         evidence += rules.symmetry * log_gamma(states_in_use(sizes, counts) + 1.0)
         evidence = complete + rules.occam * (evidence - complete)
         fit = Fit(probs, counts, entropy + evidence, entropy + complete)
-        return choose((done == 0) | (fit.evidence > kept.evidence), fit, kept)
+        # While variations pay, more are tried.
+        pays = (done > 0) & (fit.evidence > kept.evidence + rules.pays) & (end < _MOST_TRIES) & due
+        return done + 1, end + pays, choose((done == 0) | (fit.evidence > kept.evidence), fit, kept)
 
     counts = soft_memory.path_counts(sizes, steps, of, search.path, search.covered)
-    return jax.lax.fori_loop(0, tries, attempt, Fit(counts, counts, -jnp.inf, 0.0))
+    first = jnp.int32(0), tries, Fit(counts, counts, -jnp.inf, 0.0)
+    return jax.lax.while_loop(lambda carry: carry[0] < carry[1], attempt, first)[2]
 
 
 def _counted(search: Search, cells: Cells, of: Array) -> tuple[Fit, Array]:

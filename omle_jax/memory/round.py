@@ -174,7 +174,7 @@ def refitted(
     """
     steps, scale, vocabulary = read(sizes, log, world, memory.vocabulary)
     world = informed(world, log, scale, vocabulary)
-    chance = jnp.where(memory.large, rules.trial_soft, rules.trial / (1 + memory.refused))
+    chance = jnp.where(memory.large | memory.refused, rules.trial_soft, rules.trial)
     trial = (uniform(memory.seed, 1) < chance) & (settings.beta != 0) & ~settings.last
     trial &= memory.population.refitted > 0
     population, model = refit(
@@ -259,7 +259,10 @@ def decided(
     metrics = {
         "planned_value": promised,
         "optimistic_value": promised
-        + scale.unit * (plans.optimistic.value - plans.greedy.value).clip(0),
+        + scale.unit
+        * (plans.optimistic.value - plans.greedy.value).clip(
+            0, span * (scale.high + rules.margin) - plans.greedy.promised
+        ),
         "log_likelihood": model.fit.likelihood,
         "gap": plans.optimistic.gap,
         "beta": beta,

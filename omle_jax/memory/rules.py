@@ -47,7 +47,7 @@ class Rules(NamedTuple):
     long: Any = 0.6
     kcap: Any = 2.0
     trial: Any = 0.7
-    trial_soft: Any = 0.15
+    trial_soft: Any = 0.2
     temp: Any = 0.03
     mix: Any = 0.5
     explore: Any = 1.0
@@ -61,6 +61,7 @@ class Rules(NamedTuple):
     again: Any = 0.8
     idle: Any = 1.0
     explains: Any = 6.0
+    pays: Any = 10.0
     x1: Any = 0.4
     x2: Any = 0.0
     x3: Any = 0.0

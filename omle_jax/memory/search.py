@@ -29,13 +29,12 @@ from omle_jax.memory.contexts import CONCENTRATION, Cells, descended, follows_ac
 from omle_jax.memory.registers import EMPTY, RULES, Register, remembered, size_of
 from omle_jax.memory.rules import Rules
 from omle_jax.memory.sizes import REGISTERS, Sizes
-from omle_jax.memory.steps import SEEN, UNUSED, Steps, World, before, edge_key
+from omle_jax.memory.steps import REWARD, SEEN, UNUSED, Steps, World, before, edge_key
 
 # Candidates in a batch, all their values together, and the uncertain outcomes that they are scored
 # on.
 _CANDIDATES, _VALUES, _OUTCOMES = 16, 256, 1024
 _BLOCK = 64  # outcomes
-_REVISIONS = 2  # batches for a register that the model already has
 
 
 class Found(NamedTuple):
@@ -126,10 +125,12 @@ def searched(
             repeats = (done == 0) & last & (size_of(search.again) > 1)
             candidates = candidates.at[2].set(jnp.where(repeats, search.again, candidates[2]))
             odds, merits, novelty = _scored(search, residue, of, candidates, product, cells.used)
-            # A register that the model has gives way to one that leaves room for it, or is far better.
-            crowds = 2 * product * size_of(current) * size_of(candidates) > _most_values(search)
-            crowds &= size_of(candidates) != size_of(current)
-            merits = jnp.where(crowds & (merits > 0), merits / 4, merits)
+            # What tells of the rewards is not lost, nor crowded out, for what tells of the symbols.
+            paid = (at(cells.channel, residue.context) == REWARD) @ jnp.maximum(odds, 0)
+            later = jnp.prod(size_of(found.registers), where=np.arange(REGISTERS) > index)
+            fits = 2 * product * later * size_of(candidates) <= _most_values(search)
+            keeps = (fits | (size_of(candidates) <= size_of(current))) & (paid > paid[0] / 2 - 5)
+            merits = jnp.where(last | keeps | (paid > paid[0] + 10), merits, -jnp.inf)
             lots = novelty - ~fresh * 1.0 - jnp.log(-jnp.log(uniform(salt, 7, _CANDIDATES)))
             lots = lots.at[2].add(repeats * 100.0)
             best, trial = (
@@ -140,7 +141,7 @@ def searched(
             return best, jax.tree.map(lambda a, b: jnp.where(better, a, b), trial, kept[1])
 
         last, nothing = size_of(current) == 1, _Best(current, -jnp.inf, jnp.zeros(_OUTCOMES))
-        batches = jnp.where(last, search.batches, jnp.minimum(search.batches, _REVISIONS))
+        batches = jnp.where(last, search.batches, 2 - search.tries)
         best, trial = jax.lax.fori_loop(0, batches, batch, (nothing, nothing))
         earned = (best.merit > 0) & (index < REGISTERS - 1)
         on_trial = last & search.tries & ~earned
