@@ -125,7 +125,7 @@ def main():
     for seed in range(finding.FIRST_SEED, finding.FIRST_SEED + options.seeds):
         for name in options.problems:
             runs = [run for run in records.read(path) if run["problem"] == name]
-            scale, episodes = finding.Scale(known[name][0]()), options.episodes or BUDGETS[name]
+            scale, episodes = known[name][0](seed), options.episodes or BUDGETS[name]
             for setting in SETTINGS if seed == finding.FIRST_SEED else [best_setting(runs)]:
                 if (setting, seed) not in {(run["setting"], run["seed"]) for run in runs}:
                     records.append(path, measure(name, scale, setting, episodes, seed))

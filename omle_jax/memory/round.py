@@ -17,6 +17,7 @@ from omle_jax.memory.arrays import TINY, hashed, uniform
 from omle_jax.memory.branches import branches_of
 from omle_jax.memory.graph import Links, graph_of, no_links, step_keys
 from omle_jax.memory.population import (
+    SHARP,
     Effort,
     Model,
     Population,
@@ -182,6 +183,7 @@ def refitted(
         Effort(settings.thorough, trial, memory.again), hashed(memory.seed, 2),
     )  # fmt: skip
     earned = 2 * rules.allow * (jnp.sqrt(settings.played) - jnp.sqrt(memory.played))
+    earned *= jnp.where(population.leader == SHARP, 1, rules.allow_soft)
     memory = memory._replace(
         population=population, vocabulary=vocabulary, credit=memory.credit + earned,
         played=settings.played, seed=hashed(memory.seed, 3),

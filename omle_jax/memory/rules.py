@@ -24,7 +24,7 @@ class Rules(NamedTuple):
     batches: Any = 4.0
     work: Any = 40000.0
     rough: Any = 10.0
-    occam: Any = 1.0
+    occam: Any = 0.6
     symmetry: Any = 1.0
     handicap: Any = 2.0
     least: Any = 0.02
@@ -60,7 +60,8 @@ class Rules(NamedTuple):
     skip: Any = 0.5
     again: Any = 0.8
     idle: Any = 1.0
-    explains: Any = 6.0
+    explains: Any = 3.0
+    allow_soft: Any = 0.25
     pays: Any = 10.0
     x1: Any = 0.4
     x2: Any = 0.0
