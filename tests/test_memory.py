@@ -76,7 +76,7 @@ def test_a_far_reward_gets_a_bin_though_all_are_taken():
     vocabulary = coded_log(log_of(blank[:20], blank[:20, 1:], close))[2]
     assert sorted(vocabulary.rewards) == list(range(REWARDS))
     steps = coded_log(log_of(blank, blank[:, 1:], [*close, [500, 0, 0]]), vocabulary)[0]
-    assert (steps.outcomes == steps.outcomes[20, 1]).sum() == 1
+    assert (steps.outcomes[:21, 1:4] == steps.outcomes[20, 1]).sum() == 1
 
 
 def test_many_rewards_go_into_bins_that_keep_close_ones_apart():

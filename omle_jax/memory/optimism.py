@@ -64,6 +64,7 @@ class _Task(NamedTuple):
     Attributes:
         counts: What each row's divergence is weighed by.
         unseen: The chance of its unshown branch.
+        caution: The standard deviations of its value that the fit's plan takes off.
         untried: What a step pays, in the fit, from a row that was never tried.
     """
 
@@ -71,6 +72,7 @@ class _Task(NamedTuple):
     allowed: ByAction
     counts: ByAction
     unseen: ByAction
+    caution: ByAction
     errors: ByAction
     untried: Any
     high: Any
@@ -92,6 +94,7 @@ def planned(
     beta: Any,
     allowance: Any,
     far: Any,
+    caution: Any,
     seed: Array,
 ) -> Plans:
     """The plans. With `beta` 0 none is optimistic; near-greedy play may lose `allowance`."""
@@ -120,7 +123,7 @@ def planned(
     tries = jnp.where(far & (counts < 1), counts, tries)
     allowed = at(world.allowed, graph.links.key % sizes.symbols).T
     task = _Task(
-        graph, allowed, counts + 0.3, rate / (rate + tries + 0.3), errors, untried,
+        graph, allowed, counts + 0.3, rate / (rate + tries + 0.3), caution / jnp.sqrt(support + 1), errors, untried,
         scale.high + rules.margin, branches.slots > branches.rewards * branches.symbols, world.horizon, sweeps, gamma,
     )  # fmt: skip
     blind = allowed / allowed.sum(0, keepdims=True).clip(1)
@@ -145,7 +148,9 @@ def planned(
         gap = (task.counts * divergence * jnp.minimum(used, 1)).sum()
         value += price * gap
         error = (used * errors).sum()
-        plan = Plan(probs, value, earned + error, promised + error, gap)
+        plan = Plan(
+            probs, jnp.where(hoping, value, earned + error), earned + error, promised + error, gap
+        )
 
         retimed = (index == _FIT) | ((index == _RETIMED) & (plan.earned > plans.greedy.earned))
         bolder = (index == _FIT) | (hoping & (gap <= beta) & (value > plans.optimistic.value))
@@ -203,11 +208,22 @@ def _backed_up(
         untried = jnp.where(hoping, hoped, jnp.minimum(task.untried * left, task.untried))
 
         def block(start: Array, state: tuple) -> tuple:
-            own = reach, task.unseen * hoping, task.errors, task.allowed, never, depth, *state[1:]
-            tilt, unseen, errors, allowed, blind, steps, *old = rows(own, start, _BLOCK, -1)
+            own = (
+                reach,
+                task.unseen * hoping,
+                task.errors,
+                task.allowed,
+                never,
+                task.caution,
+                depth,
+                *state[1:],
+            )
+            tilt, unseen, errors, allowed, blind, caution, steps, *old = rows(
+                own, start, _BLOCK, -1
+            )
 
             def add(slot: Array, sums: tuple) -> tuple:
-                top, mass, gain, plain = sums
+                top, mass, gain, plain, square = sums
                 chance, pay, successor = (
                     block_of(table, slot, start, _BLOCK)
                     for table in (graph.chance, graph.pay, links.successor)
@@ -221,14 +237,17 @@ def _backed_up(
                     mass * kept + weight,
                     gain * kept + weight * worth,
                     plain + chance * worth,
+                    square + chance * worth**2,
                 )
 
-            sums = unshown + 0 * unseen, unseen, unseen * unshown, 0 * unseen
-            top, mass, gain, plain = jax.lax.fori_loop(0, links.slots, add, sums)
+            sums = unshown + 0 * unseen, unseen, unseen * unshown, 0 * unseen, 0 * unseen
+            top, mass, gain, plain, square = jax.lax.fori_loop(0, links.slots, add, sums)
             mean = gain / (mass + 1e-30)
             # Below this tilt the difference is rounding.
             divergence = (tilt > 1e-2) * jnp.maximum(tilt * (mean - top) - jnp.log(mass + 1e-30), 0)
-            value = jnp.where(hoping, jnp.maximum(mean - divergence / tilt, plain), plain) + errors
+            cautious = plain - caution * jnp.sqrt(jnp.maximum(square - plain**2 * 1.00001, 0))
+            value = jnp.where(hoping, jnp.maximum(mean - divergence / tilt, plain), cautious)
+            value += errors
             value = jnp.where(allowed, jnp.where(blind, untried, value), -jnp.inf)
             passed = ((done >= task.horizon - steps) & (done > 0))[None]
             new = jnp.where(passed, old[0], value), jnp.where(passed, old[1], divergence * ~blind)

@@ -27,7 +27,7 @@ from omle_jax.memory.population import (
 )
 from omle_jax.memory.registers import EMPTY, reads_rewards, size_of
 from omle_jax.memory.rules import Rules
-from omle_jax.memory.sizes import Sizes
+from omle_jax.memory.sizes import REWARDS, Sizes
 from omle_jax.memory.steps import (
     Log,
     Scale,
@@ -62,6 +62,8 @@ class Memory(NamedTuple):
     hope: Any
     again: Any
     far: Any
+    promise: Any
+    shortfall: Any
     seed: Any
 
 
@@ -124,6 +126,8 @@ def first_memory(sizes: Sizes, seed: Any) -> Memory:
         np.zeros(2, np.float32),
         EMPTY,
         np.False_,
+        np.zeros(2, np.float32),
+        np.float32(0),
     )
     return Memory(first_population(sizes), first_vocabulary(sizes), *counts, seed)
 
@@ -134,7 +138,9 @@ def moved(old: Memory, first: Memory, sizes: Sizes) -> Memory:
     if kept.path.max() < sizes.states:
         path[: kept.covered] = kept.path[: kept.covered]
     kept = kept._replace(path=path, covered=kept.covered * path.any(), refitted=np.int32(0))
-    vocabulary = first.vocabulary._replace(rewards=old.vocabulary.rewards)
+    vocabulary = first.vocabulary._replace(
+        rewards=old.vocabulary.rewards, width=old.vocabulary.width
+    )
     return old._replace(population=kept, vocabulary=vocabulary)
 
 
@@ -216,9 +222,22 @@ def decided(
     untried = jnp.where(sampled, scale.low + noise[1] * (scale.high - scale.low), untried)
     untried = jnp.where((beta > 0) | settings.last, scale.low, untried)
     far = trial & jnp.where(size_of(memory.again) > 1, memory.far, uniform(seed, 9) < rules.own)
+    caution = rules.caution * jnp.where(settings.last, 1, (beta > 0) * rules.x2)
     allowance = rules.budget / jnp.sqrt(count)
     plans = optimism.planned(
-        sizes, rules, model, branches, graph, world, scale, untried, radius, allowance, far, seed
+        sizes,
+        rules,
+        model,
+        branches,
+        graph,
+        world,
+        scale,
+        untried,
+        radius,
+        allowance,
+        far,
+        caution,
+        seed,
     )
 
     # Optimism gets the episodes that would refute it, or that its hope is worth, if fewer.
@@ -230,6 +249,20 @@ def decided(
         rules.short,
         share,
     )
+    returns = (
+        taken * (steps.pay + ~(steps.outcomes >= REWARDS) * world.prices[steps.seen])
+    ) @ world.discount ** (np.arange(sizes.length, dtype=np.float32) - 1).clip(0)
+    age = steps.count - np.arange(sizes.episodes)
+    latest = returns.mean(where=(age > 0) & (age <= memory.promise[1]))
+    shortfall = jnp.where(
+        memory.promise[1] > 0,
+        0.7 * memory.shortfall + 0.3 * (memory.promise[0] - latest),
+        memory.shortfall,
+    )
+    doubts = (beta > 0) & (
+        shortfall > rules.doubt * returns.std(where=(age > 0) & (age <= 100)) + 1e-3
+    )
+    share = jnp.where(doubts, rules.short * (1 + memory.large), share)
     size = jnp.maximum(jnp.floor(settings.growth * settings.played * share + 1e-4), 1)
     bold = jnp.minimum(rules.explore * hope / loss, rules.kcap / (hope + 1e-3) ** 2)
     bold = (beta > 0) * jnp.clip(jnp.ceil(bold), 1, size)
@@ -241,7 +274,7 @@ def decided(
     counts = jnp.stack([bold, ~trial * (size - bold)]).astype(jnp.int32)
     memory = memory._replace(
         credit=jnp.maximum(memory.credit - trial * bold * loss, 0), refused=jnp.where(trial, memory.credit < loss * size, memory.refused), again=again, far=jnp.where(trial, far, memory.far), hope=memory.hope.at[far * 1].add(0.2 * trial * (hope - usual)),
-        large=points > _LARGE,
+        large=points > _LARGE, promise=jnp.stack([plans.greedy.promised, counts[1]]), shortfall=shortfall,
     )  # fmt: skip
 
     allowed = world.allowed[graph.links.key % sizes.symbols]

@@ -24,7 +24,7 @@ class Rules(NamedTuple):
     batches: Any = 4.0
     work: Any = 40000.0
     rough: Any = 10.0
-    occam: Any = 0.6
+    occam: Any = 0.7
     symmetry: Any = 1.0
     handicap: Any = 2.0
     least: Any = 0.02
@@ -63,7 +63,9 @@ class Rules(NamedTuple):
     explains: Any = 3.0
     allow_soft: Any = 0.25
     pays: Any = 10.0
+    caution: Any = 0.5
+    doubt: Any = 0.3
     x1: Any = 0.4
-    x2: Any = 0.0
+    x2: Any = 1.0
     x3: Any = 0.0
     x4: Any = 0.0

@@ -7,7 +7,7 @@ import numpy as np
 
 from omle_jax.base.checks import check_count
 
-REWARDS = 16  # distinct rewards that the memory tells apart; each cell pays its own mean
+REWARDS = 10  # distinct rewards that the memory tells apart; each cell pays its own mean
 REGISTERS = 5  # the last is only ever on trial
 MOST_STATES = 256
 MOST_ACTIONS = 1022  # an action has ten bits of a step's word

@@ -90,11 +90,13 @@ class Vocabulary(NamedTuple):
 
     Attributes:
         rewards: The centres of the bins, in the order met; inf for those not in use.
+        width: How far a reward may lie from its bin's centre.
         edges: The rising keys of the distinct steps; see `edge_key`.
         endings: A hash of the symbols that are taken to end an episode.
     """
 
     rewards: Float[Array, " R"]
+    width: Any
     edges: Int[Array, " X"]
     endings: Any
     count: Any
@@ -103,7 +105,7 @@ class Vocabulary(NamedTuple):
 def first_vocabulary(sizes: Sizes) -> Vocabulary:
     """Before any episode."""
     rewards, edges = np.full(REWARDS, np.inf, np.float32), np.full(sizes.cells, UNUSED, np.int32)
-    return Vocabulary(rewards, edges, np.uint32(0), np.int32(0))
+    return Vocabulary(rewards, np.float32(0), edges, np.uint32(0), np.int32(0))
 
 
 def inside(steps: Steps | Log) -> Bool[Array, "E L"]:
@@ -140,7 +142,7 @@ def read(sizes: Sizes, log: Log, world: World, old: Vocabulary) -> tuple[Steps, 
     """The log, coded, and the vocabulary with what its new episodes show."""
     position = np.arange(sizes.length, dtype=np.int32)[None]
     acted, last = inside(log) & (position > 0), position == log.lengths[:, None] - 1
-    centres = _with_rewards(sizes, old, log, acted)
+    centres, width = _with_rewards(sizes, old, log, acted)
 
     # An ending at the horizon is hidden. It is assumed where the symbol only ever came with one.
     counted = jnp.where(last, log.ended[:, None] * 1, 2 * inside(log))
@@ -167,10 +169,10 @@ def read(sizes: Sizes, log: Log, world: World, old: Vocabulary) -> tuple[Steps, 
     steps = Steps(log.seen, actions, bins + REWARDS * ended, pay, words, log.lengths, log.count)
 
     mark = (endings * hashed(np.arange(1, sizes.symbols + 1), 0)).sum(dtype=jnp.uint32)
-    valid = (mark == old.endings) & ((centres == old.rewards) | jnp.isinf(old.rewards)).all()
+    valid = (mark == old.endings) & ((width == 0) | (centres == old.rewards).all())
     edges = _with_edges(sizes, jnp.where(valid, old.edges, UNUSED), steps, old.count * valid)
     scale = Scale(shift, unit, (low - shift) / unit, (high - shift) / unit)
-    return steps, scale, Vocabulary(centres, edges, mark, log.count)
+    return steps, scale, Vocabulary(centres, width, edges, mark, log.count)
 
 
 def informed(world: World, log: Log, scale: Scale, vocabulary: Vocabulary) -> World:
@@ -180,32 +182,32 @@ def informed(world: World, log: Log, scale: Scale, vocabulary: Vocabulary) -> Wo
         acts = np.arange(log.seen.shape[1])[None] < log.lengths[:, None] - 1
         ever = put(jnp.zeros_like(allowed), log.seen, log.masks & acts[..., None], "max")
         allowed &= ever | ~ever.any(1, keepdims=True)
-    rewards = jnp.isfinite(vocabulary.rewards).sum(dtype=jnp.int32)
+    rewards = jnp.max(jnp.isfinite(vocabulary.rewards) * np.arange(1, REWARDS + 1))
     fields = jnp.where((world.fields == 0) & (np.arange(4) == 3)[None], rewards, world.fields)
     return world._replace(fields=fields, allowed=allowed, prices=world.prices / scale.unit)
 
 
-def _with_rewards(sizes: Sizes, old: Vocabulary, log: Log, acted: Array) -> Array:
-    """A new reward gets a bin. Once all are taken, one that lies far from them all gets that of
-    one of the closest two."""
-    apart = np.where(np.tri(REWARDS, k=-1), 0, np.inf).astype(np.float32)
+def _with_rewards(sizes: Sizes, old: Vocabulary, log: Log, acted: Array) -> tuple[Array, Array]:
+    """A new reward gets a bin. Too many are taken for a continuum, and the bins are widened."""
+    earlier = np.tri(REWARDS, k=-1, dtype=bool)
 
-    def add(start: Array, centres: Array) -> Array:
+    def add(start: Array, bins: tuple) -> tuple:
         rewards, real = (part.ravel() for part in rows((log.rewards, acted), start, sizes.chunk))
 
         def farthest(state: tuple) -> tuple:
-            centres, tries = state
+            centres, width, _ = state
             distances = jnp.where(real, jnp.abs(rewards[:, None] - centres[None]).min(1), 0)
-            gaps = (jnp.abs(centres[:, None] - centres[None]) + apart).min(1)
-            full, reward = jnp.isfinite(centres[-1]), at(rewards, distances.argmax())
-            new = distances.max() > jnp.where(full, 2 * gaps.min(), 3e-7 * jnp.abs(reward))
-            place = jnp.where(full, gaps.argmin(), centres.argmax())
-            return put(centres, jnp.where(new, place, REWARDS), reward, "set"), new * (tries - 1)
+            reward = at(rewards, distances.argmax())
+            new = distances.max() > jnp.maximum(width, 3e-7 * jnp.abs(reward))
+            full = new & jnp.isfinite(centres).all()
+            width = jnp.where(full, jnp.ptp(centres) / (REWARDS - 3), width)
+            close = (earlier & (jnp.abs(centres[:, None] - centres[None]) <= width)).any(1)
+            added = put(centres, jnp.where(new, centres.argmax(), REWARDS), reward, "set")
+            return jnp.where(full, jnp.where(close, jnp.inf, centres), added), width, new
 
-        state = centres, jnp.int32(4 * REWARDS)
-        return jax.lax.while_loop(lambda state: state[1] > 0, farthest, state)[0]
+        return jax.lax.while_loop(lambda state: state[2], farthest, (*bins, True))[:2]
 
-    return in_chunks(log.count, sizes.chunk, add, old.rewards, old.count)
+    return in_chunks(log.count, sizes.chunk, add, (old.rewards, old.width), old.count)
 
 
 def _with_edges(sizes: Sizes, edges: Array, steps: Steps, known: Array) -> Array:

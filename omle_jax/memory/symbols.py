@@ -70,6 +70,8 @@ def world_of(task: Task, sizes: Sizes, parts: Int[np.ndarray, "Y P"], prices: An
         for shift, size, radix in zip(shifts, bits, radices, strict=True)
     ]
     masks = [each for shift, mask, _ in own for each in (mask << shift, CODE)]
+    # A part of many values is also copied by a few of its bits, which mostly tell its values apart.
+    own += [(shift + low, 7, 8) for shift, _, radix in own if radix > 24 for low in (0, 2)]
     fields = [(word, *own[index % len(own)]) for index in range(6) for word in (0, index % 3 > 0)]
     fields += [(0, CODE_BITS, 1023, actions), (1, CODE_BITS, 63, 0)] * (_FIELDS // 2 - 6)
 
