@@ -66,7 +66,7 @@ class Scale:
 
 
 class WorldScale(Scale):
-    """A generated world's. A policy's value is exact, in its tables, which the learner never sees."""
+    """A generated world's. A policy's value is exact, from tables that the learner never sees."""
 
     def __init__(self, make, solved, seed):
         self.world = world = make(seed=seed)
@@ -85,7 +85,9 @@ def cases(folder=None, worlds=None):
     """By name: a function from a seed to a `Scale`, and the budget of episodes."""
 
     def fixed(make, *scale, **settings):
-        once = functools.cache(lambda: Scale(make() if callable(make) else make, *scale, **settings))
+        once = functools.cache(
+            lambda: Scale(make() if callable(make) else make, *scale, **settings)
+        )
         return lambda seed: once()
 
     def own(task):
@@ -97,7 +99,10 @@ def cases(folder=None, worlds=None):
         large = functools.partial(module["room"], size=12, colours=8, noise=0.1)
         for name, make in (module["FAMILIES"] | {"large-room": large}).items():
             episodes = {"hallway": 5000, "large-room": 20_000}.get(name, 3000)
-            found[name] = functools.partial(WorldScale, make, 0.9 if episodes > 3000 else 0.95), episodes
+            found[name] = (
+                functools.partial(WorldScale, make, 0.9 if episodes > 3000 else 0.95),
+                episodes,
+            )
     found |= {
         "deep-sea": (own(tasks.DeepSea), 1000),
         "lights": (own(tasks.Lights), 1000),

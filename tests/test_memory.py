@@ -15,7 +15,6 @@ from omle_jax.memory import registers as sharp, states, symbols
 from omle_jax.memory.arrays import log_gamma, log_rising, uniform
 from omle_jax.memory.contexts import root_cells
 from omle_jax.memory.folding import folded
-from omle_jax.memory.rules import Rules
 from omle_jax.memory.sizes import REWARDS, Sizes, sizes_for
 from omle_jax.memory.steps import Log, first_vocabulary, read
 from omle_jax.memory.tables import estimated, layout_of, split_tables
@@ -46,7 +45,7 @@ def test_the_series_are_the_gamma_functions():
 def test_hashed_numbers_are_uniform_and_independent():
     first, second = (np.asarray(uniform(np.uint32(1), salt, 20_000)) for salt in (0, 1))
     cells = np.histogram2d(first, second, 4, [(0, 1)] * 2)[0]
-    assert 0 < first.min() and first.max() < 1 and np.abs(cells / 1250 - 1).max() < 0.12
+    assert first.min() > 0 and first.max() < 1 and np.abs(cells / 1250 - 1).max() < 0.12
 
 
 def register(size, wraps, *rules, field=(0, 0, 0, 1)):
@@ -97,7 +96,7 @@ def test_soft_states_score_and_count_as_every_path_does():
     @jax.jit
     def passed(start):
         layout = layout_of(SIZES, cells, SIZES.soft_cells, SIZES.states)
-        probs = estimated(SIZES, Rules(), layout, start, jnp.ones(3))[0]
+        probs = estimated(SIZES, layout, start, jnp.ones(3))[0]
         return probs, *states.expected_counts(
             SIZES, probs, states.coded(SIZES, steps, of), steps.lengths / 4
         )

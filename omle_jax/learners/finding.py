@@ -191,8 +191,9 @@ def _inputs(state: State) -> _Inputs:
             np.pad(data.masks, [(0, 0), (0, 0), (0, sizes.actions - data.masks.shape[2])]), bool
         )
     log = Log(
-        padded(seen, np.int32), padded(data.actions.clip(0), np.int32, 1), padded(rewards, np.float32, 1),
-        padded(data.steps + 1, np.int32), padded(data.terminated, bool), np.int32(len(data)), masks,
+        padded(seen, np.int32), padded(data.actions.clip(0), np.int32, 1),
+        padded(rewards, np.float32, 1), padded(data.steps + 1, np.int32),
+        padded(data.terminated, bool), np.int32(len(data)), masks,
     )  # fmt: skip
     world = symbols.world_of(task, sizes, parts[first], prices)
     memory = rounds.first_memory(sizes, state.seed)

@@ -80,7 +80,7 @@ def descended(cells: Cells, register: Any, cell: Array, value: Array) -> Array:
 
 
 def split(cells: Cells, contexts: Bool[Array, " X"], register: Any, values: Any, room: Any) -> Any:
-    """The cells, with a copy of some contexts for each of a register's values, while there is room."""
+    """The cells, with a copy of some contexts for each value of a register, as room allows."""
     size = len(contexts)
     cell = jnp.arange(size, dtype=jnp.int32)
     ends = cells.used + jnp.cumsum(contexts * cells.width * values, dtype=jnp.int32)

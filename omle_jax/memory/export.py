@@ -1,6 +1,6 @@
 """A decision as an ordinary `Policy` and `POMDP`.
 
-These work in NumPy on the nodes and states that are in use, or traced on all that there is room for.
+These work in NumPy on the nodes and states in use, or traced on all that there is room for.
 """
 
 import dataclasses

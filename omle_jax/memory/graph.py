@@ -26,11 +26,12 @@ from omle_jax.memory.branches import Branches, slot_cells
 from omle_jax.memory.contexts import descended
 from omle_jax.memory.population import Model
 from omle_jax.memory.registers import Register, following, remembered, size_of, words_of
-from omle_jax.memory.rules import Rules
 from omle_jax.memory.sizes import REGISTERS, REWARDS, Sizes
 from omle_jax.memory.steps import REWARD, SEEN, Steps, World, going, inside
 
 BLOCK = 64  # nodes
+_RIDGE = 0.5  # the steps that every belief counts as known from
+_UNLIKELY = 0.02  # a branch of this chance or less makes no new node
 
 
 class Links(NamedTuple):
@@ -108,7 +109,6 @@ def step_keys(sizes: Sizes, registers: Register, steps: Steps) -> Int[Array, "E 
 
 def graph_of(
     sizes: Sizes,
-    rules: Rules,
     model: Model,
     branches: Branches,
     steps: Steps,
@@ -124,7 +124,7 @@ def graph_of(
     by_row = jnp.full(2 * symbols * (actions + 1), sizes.cells, jnp.int32)
     by_row = put(by_row, cells.row, cells.context, "set").reshape(2, symbols, actions + 1)
     gram = model.beliefs.gram
-    ridge = (rules.ridge + 1e-5 * gram.max()) * np.eye(sizes.states, dtype=np.float32)[None]
+    ridge = (_RIDGE + 1e-5 * gram.max()) * np.eye(sizes.states, dtype=np.float32)[None]
     spread = jnp.linalg.inv(gram + ridge)
 
     def nearest(key: Array, belief: Array, own: Array, searches: Any) -> Array:
@@ -170,7 +170,7 @@ def graph_of(
             words = words_of(last, action[:, None], code, outcome, new != symbol[None])
             later = following(model.registers, jnp.tile(values, (actions, 1, 1)), words)
             later = _key(sizes, model.registers, new, later).ravel()
-            wanted = (chance > rules.least) & grows & ~ends
+            wanted = (chance > _UNLIKELY) & grows & ~ends
             graph = _with_keys(graph, later, wanted, child, jnp.tile(depth + 1, actions))
             target = at(graph.links.nodes, later)
             target = jnp.where(target < total, target, at(graph.links.commonest, new.ravel()))
@@ -195,7 +195,7 @@ def graph_of(
             return graph._replace(links=links, chance=written(graph.chance, chance), pay=pay)
 
         graph = jax.lax.fori_loop(0, branches.slots, link_slot, graph)
-        known = _support(sizes, rules, model.soft, branches, contexts, belief, spread)
+        known = _support(sizes, model.soft, branches, contexts, belief, spread)
         contexts, known = with_rows((graph.contexts, graph.support), start, (contexts, known))
         return jnp.minimum(start + BLOCK, count), graph._replace(contexts=contexts, support=known)
 
@@ -290,7 +290,6 @@ def _with_keys(graph: Graph, key: Array, wanted: Array, belief: Array, depth: Ar
 
 def _support(
     sizes: Sizes,
-    rules: Rules,
     soft: Array,
     branches: Branches,
     contexts: Array,
@@ -303,64 +302,7 @@ def _support(
     by_symbol = jnp.where(goes[..., None] & ~soft, at(branches.visits, seen), jnp.inf)
     counts = jnp.minimum(at(branches.visits, paid), by_symbol)
     counts = 1 / (belief[:, None] / (counts + 1)).sum(-1).clip(1e-9) - 1
-    informed = 1 / ((belief[None] @ spread) * belief[None]).sum(-1).T.clip(1e-9) - rules.ridge
-    counts = jnp.where(soft, jnp.minimum(counts, informed * rules.informed), counts)
+    informed = 1 / ((belief[None] @ spread) * belief[None]).sum(-1).T.clip(1e-9) - _RIDGE
+    counts = jnp.where(soft, jnp.minimum(counts, informed), counts)
     never = (paid == sizes.cells) | ((seen == sizes.cells) & goes)
     return jnp.where(never, -1, jnp.maximum(counts, 0))
-
-
-def value_errors(
-    sizes: Sizes,
-    graph: Graph,
-    branches: Branches,
-    world: World,
-    worth: Any,
-    gamma: Any,
-    sweeps: Any,
-) -> Float[Array, "A N"]:
-    """What an action's value loses by taking each next node's belief for the true one.
-
-    It comes from a backup of α-vectors along the graph. `worth` is the pay of a step never tried.
-    """
-    moves, successor = branches.moves[: sizes.actions], graph.links.successor
-    by_context = summed_by(branches.pay[:-1], branches.context, sizes.cells + 1)
-
-    def sweep(done: Array, state: tuple) -> tuple:
-        vectors = state[0]
-        untried = jnp.minimum(worth * (1 - gamma ** (done + 1.0)) / (1 - gamma), worth)
-
-        def block(start: Array, new: tuple) -> tuple:
-            own = graph.belief, graph.contexts, graph.links.key, graph.support
-            belief, contexts, key, support = rows(own, start, BLOCK)
-
-            def by_symbol(slot: Array, sums: Array) -> Array:
-                seen = slot_cells(branches, contexts, slot)[1]
-                ahead = at(vectors, block_of(successor, slot, start, BLOCK).astype(jnp.int32))
-                price = at(world.prices, at(branches.outcome, seen))[..., None]
-                return sums + at(branches.probs, seen) * (price + gamma * ahead)
-
-            def by_reward(reward: Array, value: Array) -> Array:
-                first = reward * branches.symbols
-                ahead = jax.lax.fori_loop(first, first + branches.symbols, by_symbol, 0 * value)
-                paid = slot_cells(branches, contexts, first)[0]
-                return value + at(branches.probs, paid) * (ahead @ moves)
-
-            value = at(by_context, contexts[..., REWARD].T)
-            value = jax.lax.fori_loop(0, branches.rewards, by_reward, value)
-            value = jnp.where(support.T[..., None] < 0, untried, value)
-            quality = (value * belief[None]).sum(-1)
-            best = jnp.where(at(world.allowed, key % sizes.symbols).T, quality, -jnp.inf).argmax(0)
-            earlier = (belief * rows(vectors, start, BLOCK)).sum(1)
-            return with_rows(new, start, (at(value, best, jnp.arange(BLOCK)), quality.T, earlier))
-
-        return in_chunks(graph.links.count, BLOCK, block, state)
-
-    start = 0 * graph.belief, 0 * graph.support, 0 * graph.starts
-    _, quality, values = jax.lax.fori_loop(0, sweeps, sweep, start)
-    values = jnp.append(values, 0)
-
-    def less_slot(slot: Array, error: Array) -> Array:
-        ahead = at(values, successor[slot].astype(jnp.int32))
-        return error - graph.chance[slot] * (graph.pay[slot] + gamma * ahead)
-
-    return jax.lax.fori_loop(0, branches.slots * (sweeps > 0), less_slot, quality.T)

@@ -17,19 +17,41 @@ from jaxtyping import Array, Float, Int
 from omle_jax.base.arrays import choose
 from omle_jax.memory.arrays import at, in_chunks, put, rows, uniform, with_rows
 from omle_jax.memory.branches import Branches
-from omle_jax.memory.graph import Graph, block_of, value_errors
+from omle_jax.memory.errors import value_errors
+from omle_jax.memory.graph import Graph, block_of
 from omle_jax.memory.population import Model
 from omle_jax.memory.rules import Rules
 from omle_jax.memory.sizes import REGISTERS, Sizes
-from omle_jax.memory.steps import SEEN, Scale, World
+from omle_jax.memory.steps import SEEN, World
 
 MOST_SWEEPS = 256
+_SETTLED = 1e-4  # a difference between sweeps
 _BLOCK = 128  # nodes
 # The passes, in order: the fit, the same with nodes timed by when it reaches them, two that set
 # the temperature of near-greedy play, and then one for each price.
 _FIT, _RETIMED, _WARM, _WARMER, _PRICES = -3, -2, -1, 0, 4
 
 ByAction = Float[Array, "A N"]
+
+
+class Aims(NamedTuple):
+    """What the plans are made for.
+
+    Attributes:
+        beta: The radius. With 0 no plan is optimistic.
+        far: Whether a row is in doubt wherever a register on trial has not yet met it.
+        untried: What a step pays, in the fit, from a row that was never tried.
+        high: What a branch pays that a row has not shown.
+        caution: The standard errors that the fit's plan takes off each row's value.
+        allowance: What near-greedy play may lose.
+    """
+
+    beta: Any
+    far: Any
+    untried: Any
+    high: Any
+    caution: Any
+    allowance: Any
 
 
 class Plan(NamedTuple):
@@ -65,7 +87,7 @@ class _Task(NamedTuple):
         counts: What each row's divergence is weighed by.
         unseen: The chance of its unshown branch.
         caution: The standard deviations of its value that the fit's plan takes off.
-        untried: What a step pays, in the fit, from a row that was never tried.
+        ends: Whether any branch ends the episode.
     """
 
     graph: Graph
@@ -89,15 +111,11 @@ def planned(
     branches: Branches,
     graph: Graph,
     world: World,
-    scale: Scale,
-    untried: Any,
-    beta: Any,
-    allowance: Any,
-    far: Any,
-    caution: Any,
+    aims: Aims,
     seed: Array,
 ) -> Plans:
-    """The plans. With `beta` 0 none is optimistic; near-greedy play may lose `allowance`."""
+    """The three plans of a round."""
+    beta, far, untried, high, caution, allowance = aims
     gamma = world.discount * (1 - rules.impatience / world.horizon)
     lasting = jnp.minimum(jnp.ceil(6 / (1 - gamma)), MOST_SWEEPS).astype(jnp.int32)
     sweeps, support = jnp.minimum(world.horizon, lasting), jnp.maximum(graph.support.T, 0)
@@ -108,23 +126,22 @@ def planned(
         world,
         untried,
         gamma,
-        model.soft * (rules.exacta > 0) * jnp.minimum(sweeps, 48),
+        model.soft * (rules.errors > 0) * jnp.minimum(sweeps, 48),
     )
     # Rows that have shown many outcomes are the likelier to show another, as in Ewens's formula.
     contexts = jnp.minimum(branches.visits, 1).sum() * jnp.where(model.soft, 1.5, 1)
     further = jnp.minimum(model.fit.counts, 1).sum() - contexts
-    rate = jnp.clip(
-        rules.surprise * (further + 2) / (jnp.log1p(branches.visits).sum() + 2), 0.005, 1
-    )
+    rate = jnp.clip((further + 2) / (jnp.log1p(branches.visits).sum() + 2), 0.005, 1)
     tries = jnp.maximum(support, ~model.soft * at(branches.tries, graph.contexts[..., SEEN].T))
     # A register on trial may matter to any row, so only the steps under its own values count.
     on_trial = model.trial < REGISTERS
     counts = jnp.where(on_trial, jnp.minimum(support, graph.visits.T + 0.2), support)
     tries = jnp.where(far & (counts < 1), counts, tries)
     allowed = at(world.allowed, graph.links.key % sizes.symbols).T
+    unseen, ends = rate / (rate + tries + 0.3), branches.slots > branches.rewards * branches.symbols
     task = _Task(
-        graph, allowed, counts + 0.3, rate / (rate + tries + 0.3), caution / jnp.sqrt(support + 1), errors, untried,
-        scale.high + rules.margin, branches.slots > branches.rewards * branches.symbols, world.horizon, sweeps, gamma,
+        graph, allowed, counts + 0.3, unseen, caution / jnp.sqrt(support + 1), errors, untried,
+        high, ends, world.horizon, sweeps, gamma,
     )  # fmt: skip
     blind = allowed / allowed.sum(0, keepdims=True).clip(1)
 
@@ -137,13 +154,13 @@ def planned(
         quality = jnp.where(
             warming, plans.warm, quality - quality.max(0, keepdims=True).clip(-1e30)
         )
-        hope = jnp.clip(0.3 * (value - plans.greedy.value), 0, rules.temp) / sweeps
+        hope = jnp.clip(0.3 * (value - plans.greedy.value), 0, 0.03) / sweeps
         probs = jnp.exp(quality / (1e-6 + hoping * hope + warming * warmth))
         probs /= probs.sum(0, keepdims=True).clip(1e-9)
         # Where a row is all but unknown, so is what follows it, and some actions are uniform.
         unknown = hoping & ((graph.support.T < 0) | (task.counts < 1))
         probs += rules.mix * (probs * unknown).sum(0, keepdims=True) * (blind - probs)
-        reached, timed, earned, promised = _played(rules, task, probs, world.discount)
+        reached, timed, earned, promised = _played(task, probs, world.discount)
         used = reached[None] * probs
         gap = (task.counts * divergence * jnp.minimum(used, 1)).sum()
         value += price * gap
@@ -167,7 +184,7 @@ def planned(
         )
         # A trial has no near-greedy play, and no need of further prices once one has served.
         index = jnp.where(on_trial & (index == _FIT), _WARMER, index)
-        index = jnp.where(hoping & (gap <= beta) & (gap >= rules.x1 * beta), _PRICES, index)
+        index = jnp.where(hoping & (gap <= beta) & (gap >= 0.4 * beta), _PRICES, index)
         return index + 1, price, jnp.where(hoping | warming, tops, new_tops), depth, warmth, plans
 
     zero = jnp.zeros(())
@@ -201,7 +218,7 @@ def _backed_up(
 
     def sweep(carry: tuple) -> tuple:
         done, _, _, *state = carry
-        values, left = state[0], _series(gamma, done + 1.0)
+        values, left = state[0], series(gamma, done + 1.0)
         unshown = jnp.maximum(task.high + gamma * tops[done], 0)
         # To the optimist a row that was never tried comes before all others.
         hoped = jnp.maximum(unshown, task.high * left) + rules.untried * task.sweeps
@@ -262,24 +279,22 @@ def _backed_up(
         return done + 1, spread, gain, values, quality, divergence, state[3].at[done + 1].set(top)
 
     def unsettled(carry: tuple) -> Array:
-        return (carry[0] < task.sweeps) & (jnp.abs(carry[1]) > rules.settled)
+        return (carry[0] < task.sweeps) & (jnp.abs(carry[1]) > _SETTLED)
 
     # Once all nodes gain alike from a sweep, further sweeps would only add to them all.
     start = jnp.int32(0), jnp.inf, 0.0, jnp.zeros(len(depth) + 1), 0 * reach, 0 * reach, tops
     done, _, gain, values, quality, divergence, tops = jax.lax.while_loop(unsettled, sweep, start)
-    further = gain * gamma * _series(gamma, np.arange(len(tops), dtype=np.int32) - done)
+    further = gain * gamma * series(gamma, np.arange(len(tops), dtype=np.int32) - done)
     tops = jnp.where(np.arange(len(tops)) > done, at(tops, done) + further, tops)
     return quality, divergence, values[:-1] @ graph.starts + at(further, task.sweeps), tops
 
 
-def _series(ratio: Any, terms: Any) -> Array:
+def series(ratio: Any, terms: Any) -> Array:
     """1 + ratio + ratio² + ..."""
     return jnp.where(ratio < 1, (1 - ratio**terms) / (1 - ratio + 1e-30), terms)
 
 
-def _played(
-    rules: Rules, task: _Task, probs: ByAction, discount: Any
-) -> tuple[Array, Array, Array, Array]:
+def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, Array, Array]:
     """A policy in the fit: each node's visits, the sum of their steps, and its return at the
     planner's discount and at the task's."""
     graph, links = task.graph, task.graph.links
@@ -303,9 +318,9 @@ def _played(
 
         new, paid = in_chunks(links.count, _BLOCK, block, (0 * mass, 0 * probs[:, :_BLOCK]))
         # Once the distribution over nodes has settled, this step stands for all that are left.
-        settled = jnp.abs(new - mass)[:-1].sum() < 10 * rules.settled
+        settled = jnp.abs(new - mass)[:-1].sum() < 10 * _SETTLED
         steps = jnp.where(settled, task.sweeps - done, 1)
-        own, true = (ratio**done * _series(ratio, steps) for ratio in (task.gamma, discount))
+        own, true = (ratio**done * series(ratio, steps) for ratio in (task.gamma, discount))
         visits, paid = own * mass[:-1], paid.sum()
         sums = (
             timed + (done + (steps - 1) / 2) * visits,

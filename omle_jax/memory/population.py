@@ -33,7 +33,12 @@ from omle_jax.memory.starts import varied
 from omle_jax.memory.steps import REWARD, UNUSED, Steps, World
 from omle_jax.memory.tables import Matrix, complete_likelihood, layout_of, scored, totals
 
-_MOST_TRIES = 12
+_GROWN = 1.3  # all members are refitted when the episodes have grown so much
+_HANDICAP = 2.0  # nats, for soft states and again for registers beside them
+# Effort: the steps that a search for a register and the exact iterations of a fit may read, and
+# those beyond which half as many variations are tried.
+_SEARCHED, _FITTED, _MUCH = 80_000, 40_000, 10_000
+_ROUGH, _MOST_TRIES = 10, 12  # a variation's iterations on samples; tries of a fit
 SHARP, SOFT, BOTH = range(3)
 # A round's jobs, in order. There are several new starts.
 _SHARP, _OTHER_SIGHT, _SOFT, _NEW_START, _BOTH = 0, 1, 2, 3, 7
@@ -90,7 +95,7 @@ class Model(NamedTuple):
 
 
 class Effort(NamedTuple):
-    """Whether the model is a last one, and whether a register goes on trial, and which if any is to again."""
+    """Whether to search longer, whether a register goes on trial, and which, unless it is empty."""
 
     thorough: Any
     trial: Any
@@ -120,9 +125,9 @@ def refit(
     """Refit the leader, and the others too if the episodes have grown by enough since."""
     amount, plain, hidden = steps.lengths.sum(), ~effort.trial, old.leader != SHARP
     outgrown = roots(sizes, edges, old.members.sees[SOFT]).sum() > sizes.soft_cells
-    due = ((steps.count >= rules.due * old.refitted) | effort.thorough) & plain
+    due = ((steps.count >= _GROWN * old.refitted) | effort.thorough) & plain
     sometimes = plain & (hashed(seed, 9) % 4 == 0)
-    starts = jnp.where(due, rules.challenges + 2 * effort.thorough, hidden & sometimes)
+    starts = jnp.where(due, rules.starts + 2 * effort.thorough, hidden & sometimes)
     wanted = [due | ~hidden | outgrown, due | (~hidden & sometimes), due | (hidden & plain)]
     wanted += [starts > done for done in range(_BOTH - _NEW_START)]
     wanted += [due | (old.leader == BOTH) | (hidden & effort.trial)]
@@ -133,32 +138,32 @@ def refit(
         member = take(now.members, kind)
         # A new start has more states than it needs, which gets the gradient past poor optima.
         fresh = (kind == SOFT) & ((now.covered == 0) | (index >= _NEW_START))
-        size = 2 * jnp.minimum(0.9 * sizes.states, amount / rules.per) ** (noise[0] ** rules.skew)
-        visible = (noise[1] < rules.visible) & (2 * (edges < UNUSED).sum() < sizes.soft_cells)
+        size = 2 * jnp.minimum(0.9 * sizes.states, amount / 8) ** jnp.sqrt(noise[0])
+        visible = (noise[1] < 0.15) & (2 * (edges < UNUSED).sum() < sizes.soft_cells)
         size = jnp.where(visible, 2 + 3 * noise[0], jnp.clip(size, 2, sizes.states))
         sees = now.members.sees[soft * 1] ^ (index == _OTHER_SIGHT) * np.array([1, 0], np.int32)
         sees, path = jnp.where(fresh, visible, sees), now.path * ~fresh
         covered = jnp.where(soft & ~fresh, now.covered, steps.count)
 
-        batches = jnp.clip(rules.search / amount, 2, rules.batches) * (1 + effort.thorough)
+        batches = jnp.clip(_SEARCHED / amount, 2, 5) * (1 + effort.thorough)
         batches = jnp.where(kind == SOFT, 0, jnp.where(soft & plain, 2, batches.astype(jnp.int32)))
         search = Search(
             sizes, rules, steps, world, edges, soft, path, covered, batches, ~plain, effort.again
         )
         cells, of = root_cells(sizes, edges, steps, sees)
         cells, of, found = searched(search, cells, of, member.registers, member.spare, salt)
-        handicap = kind * rules.handicap - found.gain
+        handicap = kind * _HANDICAP - found.gain
 
         def with_states() -> tuple:
-            variations = jnp.where(fresh | due, rules.cycles, 1).astype(jnp.int32)
+            variations = jnp.where(fresh | due, rules.variations, 1).astype(jnp.int32)
             halved = (variations + (noise[2] < 0.5)) // 2
-            tries = 1 + jnp.where(amount > rules.small, halved, variations)
+            tries = 1 + jnp.where(amount > _MUCH, halved, variations)
             tries = jnp.where(kind == SOFT, tries, (size_of(found.registers[0]) > 1) | ~plain)
             start = fresh, size.astype(jnp.int32), tries * (cells.used <= sizes.soft_cells), due
             fit = _fitted(search, cells, of, start, effort.thorough, salt)
             rival = jnp.where(kind == SOFT, member.evidence, best.fit.evidence)
             read = steps.count * ((index == _SOFT) | (fit.evidence - handicap > rival))
-            return fit, *soft_memory.sampled_path(sizes, rules, fit.probs, steps, of, read, salt)
+            return fit, *soft_memory.sampled_path(sizes, fit.probs, steps, of, read, salt)
 
         def without() -> tuple:
             fit, paid = _counted(search, cells, of)
@@ -200,27 +205,27 @@ def _fitted(search: Search, cells: Cells, of: Array, start: tuple, thorough: Any
     (sizes, rules, steps), (fresh, size, tries, due) = search[:3], start
     layout = layout_of(sizes, cells, sizes.soft_cells, sizes.states)
     codes = soft_memory.coded(sizes, steps, of)
-    exact = jnp.clip(rules.work / steps.lengths.sum(), 2, 8).astype(jnp.int32) * (1 + thorough)
+    exact = jnp.clip(_FITTED / steps.lengths.sum(), 2, 8).astype(jnp.int32) * (1 + thorough)
 
     def attempt(carry: tuple) -> tuple:
         done, end, kept = carry
         salt = hashed(seed, done)
-        near = varied(sizes, rules, cells, layout, kept.counts, done == 0, size, salt)
-        rough = (jnp.where(done > 0, 1, 3 * fresh) * rules.rough).astype(jnp.int32)
+        near = varied(sizes, cells, layout, kept.counts, done == 0, size, salt)
+        rough = (jnp.where(done > 0, 1, 3 * fresh) * _ROUGH).astype(jnp.int32)
         counts = jnp.where((done == 0) & ~fresh, kept.counts, near)
         counts, entropy = soft_memory.fitted(
             sizes, rules, layout, counts, codes, steps, (rough, exact), salt
         )
         # Cheeseman and Stutz's evidence, with every naming of the states counted.
         (probs, evidence), complete = (
-            scored(sizes, rules, layout, counts),
+            scored(sizes, layout, counts),
             complete_likelihood(layout, counts),
         )
-        evidence += rules.symmetry * log_gamma(states_in_use(sizes, counts) + 1.0)
+        evidence += log_gamma(states_in_use(sizes, counts) + 1.0)
         evidence = complete + rules.occam * (evidence - complete)
         fit = Fit(probs, counts, entropy + evidence, entropy + complete)
         # While variations pay, more are tried.
-        pays = (done > 0) & (fit.evidence > kept.evidence + rules.pays) & (end < _MOST_TRIES) & due
+        pays = (done > 0) & (fit.evidence > kept.evidence + 10) & (end < _MOST_TRIES) & due
         return done + 1, end + pays, choose((done == 0) | (fit.evidence > kept.evidence), fit, kept)
 
     counts = soft_memory.path_counts(sizes, steps, of, search.path, search.covered)
@@ -230,7 +235,7 @@ def _fitted(search: Search, cells: Cells, of: Array, start: tuple, thorough: Any
 
 def _counted(search: Search, cells: Cells, of: Array) -> tuple[Fit, Array]:
     """The exact fit without soft states, and how well it predicts each reward from the others."""
-    sizes, rules, steps = search[:3]
+    sizes, _, steps = search[:3]
     layout, shape = layout_of(sizes, cells, sizes.cells, 1), _matrix_shape(sizes)
 
     def tally(start: Array, counts: Array) -> Array:
@@ -241,7 +246,7 @@ def _counted(search: Search, cells: Cells, of: Array) -> tuple[Fit, Array]:
 
     counts = in_chunks(steps.count, sizes.chunk, tally, jnp.zeros(sizes.cells))
     counts = jnp.pad(counts, (0, sizes.actions + 1))[:, None]
-    probs, evidence = scored(sizes, rules, layout, counts)
+    probs, evidence = scored(sizes, layout, counts)
     left_out = jnp.log((counts - 0.75).clip(TINY) / (totals(layout, counts) - 0.5).clip(TINY))
     fit = Fit(stored(probs), stored(counts), evidence, complete_likelihood(layout, counts))
     return fit, (counts * left_out * (layout.channel == REWARD)[:, None]).sum()

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from omle_jax.memory import optimism
-from omle_jax.memory.arrays import TINY, hashed, uniform
+from omle_jax.memory import optimism, schedule as schedules
+from omle_jax.memory.arrays import TINY, hashed, put, uniform
 from omle_jax.memory.branches import branches_of
 from omle_jax.memory.graph import Links, graph_of, no_links, step_keys
 from omle_jax.memory.population import (
@@ -25,9 +25,9 @@ from omle_jax.memory.population import (
     refit,
     states_in_use,
 )
-from omle_jax.memory.registers import EMPTY, reads_rewards, size_of
+from omle_jax.memory.registers import reads_rewards
 from omle_jax.memory.rules import Rules
-from omle_jax.memory.sizes import REWARDS, Sizes
+from omle_jax.memory.sizes import Sizes
 from omle_jax.memory.steps import (
     Log,
     Scale,
@@ -35,35 +35,22 @@ from omle_jax.memory.steps import (
     Vocabulary,
     World,
     first_vocabulary,
+    going,
     informed,
     inside,
     read,
 )
 
 FINAL_REFITS = 3
-_LARGE = 64  # beliefs, beyond which a graph is costly and its soft states do the exploring
+_LARGE = 64  # beliefs in a graph
 
 
 class Memory(NamedTuple):
-    """What a round leaves to the next, besides the episodes.
-
-    Attributes:
-        credit: The scaled return that trials may still give up.
-        refused: Whether the last round was a trial that the credit did not cover.
-        large: Whether the last graph had many beliefs.
-    """
+    """What a round leaves to the next, besides the episodes."""
 
     population: Population
     vocabulary: Vocabulary
-    played: Any
-    credit: Any
-    refused: Any
-    large: Any
-    hope: Any
-    again: Any
-    far: Any
-    promise: Any
-    shortfall: Any
+    schedule: schedules.Schedule
     seed: Any
 
 
@@ -88,13 +75,14 @@ class Settings(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """The best model, with the episodes as it read them, and whether this round is a trial."""
+    """The best model, with the episodes as it read them, and the kind of trial, if this is one."""
 
     model: Model
     steps: Steps
     world: World
     scale: Scale
     trial: Any
+    far: Any
 
 
 class Decision(NamedTuple):
@@ -118,18 +106,9 @@ class Decision(NamedTuple):
 
 def first_memory(sizes: Sizes, seed: Any) -> Memory:
     """Before any episode."""
-    counts = (
-        np.int32(0),
-        np.float32(0),
-        np.False_,
-        np.False_,
-        np.zeros(2, np.float32),
-        EMPTY,
-        np.False_,
-        np.zeros(2, np.float32),
-        np.float32(0),
+    return Memory(
+        first_population(sizes), first_vocabulary(sizes), schedules.first_schedule(), seed
     )
-    return Memory(first_population(sizes), first_vocabulary(sizes), *counts, seed)
 
 
 def moved(old: Memory, first: Memory, sizes: Sizes) -> Memory:
@@ -150,10 +129,10 @@ def blank_decision(sizes: Sizes) -> Decision:
     metrics = dict.fromkeys(
         ("planned_value", "optimistic_value", "log_likelihood", "gap", "beta"), nothing
     )
-    return Decision(
-        no_links(sizes), jnp.zeros((2, sizes.nodes, sizes.actions), jnp.float32), nodes, nodes[:2], np.False_,
-        jnp.zeros((sizes.episodes, sizes.length), jnp.int32), metrics | dict.fromkeys(("states", "soft_states"), nodes[0] + 1),
-    )  # fmt: skip
+    metrics |= dict.fromkeys(("states", "soft_states"), nodes[0] + 1)
+    probs = jnp.zeros((2, sizes.nodes, sizes.actions), jnp.float32)
+    states = jnp.zeros((sizes.episodes, sizes.length), jnp.int32)
+    return Decision(no_links(sizes), probs, nodes, nodes[:2], np.False_, states, metrics)
 
 
 def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -174,27 +153,18 @@ def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
 def refitted(
     sizes: Sizes, rules: Rules, log: Log, world: World, memory: Memory, settings: Settings
 ) -> tuple[Fitted, Memory]:
-    """The best model of the episodes so far.
-
-    A model with one more register fits at least as well, so the confidence set holds it too, and
-    its rows are untried again. Some rounds are trials of such a model.
-    """
+    """The best model of the episodes so far, with one more register if this is a trial."""
     steps, scale, vocabulary = read(sizes, log, world, memory.vocabulary)
-    world = informed(world, log, scale, vocabulary)
-    chance = jnp.where(memory.large | memory.refused, rules.trial_soft, rules.trial)
-    trial = (uniform(memory.seed, 1) < chance) & (settings.beta != 0) & ~settings.last
-    trial &= memory.population.refitted > 0
+    world, schedule = informed(world, log, scale, vocabulary), memory.schedule
+    trial, far = schedules.drawn_trial(rules, schedule, memory.seed)
+    trial &= (settings.beta != 0) & ~settings.last & (memory.population.refitted > 0)
+    effort, seed = Effort(settings.thorough, trial, schedule.again), hashed(memory.seed, 2)
     population, model = refit(
-        sizes, rules, steps, world, vocabulary.edges, memory.population,
-        Effort(settings.thorough, trial, memory.again), hashed(memory.seed, 2),
-    )  # fmt: skip
-    earned = 2 * rules.allow * (jnp.sqrt(settings.played) - jnp.sqrt(memory.played))
-    earned *= jnp.where(population.leader == SHARP, 1, rules.allow_soft)
-    memory = memory._replace(
-        population=population, vocabulary=vocabulary, credit=memory.credit + earned,
-        played=settings.played, seed=hashed(memory.seed, 3),
-    )  # fmt: skip
-    return Fitted(model, steps, world, scale, trial), memory
+        sizes, rules, steps, world, vocabulary.edges, memory.population, effort, seed
+    )
+    schedule = schedules.credited(rules, schedule, settings.played, population.leader != SHARP)
+    memory = Memory(population, vocabulary, schedule, hashed(memory.seed, 3))
+    return Fitted(model, steps, world, scale, trial, trial & far), memory
 
 
 @_in_float32
@@ -202,112 +172,66 @@ def decided(
     sizes: Sizes, rules: Rules, fitted: Fitted, memory: Memory, settings: Settings
 ) -> tuple[Decision, Memory]:
     """The policies of the next round, and their numbers of episodes, which may both be 0."""
-    (model, steps, world, scale, trial), seed = fitted, hashed(memory.seed, 4)
-    count = steps.count.astype(float)
-    sampled, noise = settings.sampled & ~settings.last, uniform(seed, 6, 2)
+    (model, steps, world, scale, trial, far), seed = fitted, hashed(memory.seed, 4)
+    count, sampled = steps.count.astype(float), settings.sampled & ~settings.last
     probs = jnp.where(sampled, _posterior_draw(model, seed), model.fit.probs)
     branches = branches_of(sizes, model._replace(fit=model.fit._replace(probs=probs)), steps)
     met = step_keys(sizes, model.registers, steps)
-    graph, points = graph_of(sizes, rules, model, branches, steps, world, met, seed)
+    graph, points = graph_of(sizes, model, branches, steps, world, met, seed)
 
-    beta = jnp.where(
-        jnp.isnan(settings.beta), rules.beta * (1 + 0.4 * jnp.log(count)), settings.beta
-    )
-    beta *= ~settings.last
-    # Trials differ in how far they hope, so that near hopes are tested as well as far ones.
-    radius = beta * jnp.where(trial, 0.1 + 0.9 * noise[0] ** 1.5, 1)
-    # Without optimism, a row that was never tried pays what a step does on average, or a draw.
+    beta = jnp.where(jnp.isnan(settings.beta), 1 + 0.4 * jnp.log(count), settings.beta)
+    beta, noise = beta * ~settings.last, uniform(seed, 6, 2)
     taken = inside(steps) & (steps.actions < sizes.actions)
-    untried = (taken * (steps.pay + world.prices[steps.seen])).sum() / taken.sum()
-    untried = jnp.where(sampled, scale.low + noise[1] * (scale.high - scale.low), untried)
-    untried = jnp.where((beta > 0) | settings.last, scale.low, untried)
-    far = trial & jnp.where(size_of(memory.again) > 1, memory.far, uniform(seed, 9) < rules.own)
-    caution = rules.caution * jnp.where(settings.last, 1, (beta > 0) * rules.x2)
-    allowance = rules.budget / jnp.sqrt(count)
-    plans = optimism.planned(
-        sizes,
-        rules,
-        model,
-        branches,
-        graph,
-        world,
-        scale,
-        untried,
-        radius,
-        allowance,
+    pay = taken * (steps.pay + going(steps) * world.prices[steps.seen])
+    # To a baseline, a row that was never tried pays what a step does on average, or a draw.
+    drawn, careful = scale.low + noise[1] * (scale.high - scale.low), (beta > 0) | settings.last
+    aims = optimism.Aims(
+        # Trials differ in how far they hope, so that near hopes are tested as well as far ones.
+        beta * jnp.where(trial, 0.1 + 0.9 * noise[0] ** 1.5, 1),
         far,
-        caution,
-        seed,
+        jnp.where(careful, scale.low, jnp.where(sampled, drawn, pay.sum() / taken.sum())),
+        scale.high + rules.margin,
+        rules.caution * careful,
+        rules.warmth / jnp.sqrt(count),
     )
-
-    # Optimism gets the episodes that would refute it, or that its hope is worth, if fewer.
-    hope = jnp.clip(plans.optimistic.value - plans.greedy.value, 0, 1)
-    loss = jnp.maximum(plans.greedy.earned - plans.optimistic.earned, 1e-9)
-    share = jnp.where(trial, rules.short, jnp.where(memory.large | (beta == 0), 1, rules.long))
-    share = jnp.where(
-        ~memory.refused & ~memory.large & (memory.hope.max() > 0.05) & (rules.idle > 0),
-        rules.short,
-        share,
-    )
-    returns = (
-        taken * (steps.pay + ~(steps.outcomes >= REWARDS) * world.prices[steps.seen])
-    ) @ world.discount ** (np.arange(sizes.length, dtype=np.float32) - 1).clip(0)
-    age = steps.count - np.arange(sizes.episodes)
-    latest = returns.mean(where=(age > 0) & (age <= memory.promise[1]))
-    shortfall = jnp.where(
-        memory.promise[1] > 0,
-        0.7 * memory.shortfall + 0.3 * (memory.promise[0] - latest),
-        memory.shortfall,
-    )
-    doubts = (beta > 0) & (
-        shortfall > rules.doubt * returns.std(where=(age > 0) & (age <= 100)) + 1e-3
-    )
-    share = jnp.where(doubts, rules.short * (1 + memory.large), share)
-    size = jnp.maximum(jnp.floor(settings.growth * settings.played * share + 1e-4), 1)
-    bold = jnp.minimum(rules.explore * hope / loss, rules.kcap / (hope + 1e-3) ** 2)
-    bold = (beta > 0) * jnp.clip(jnp.ceil(bold), 1, size)
-    bold = jnp.where(trial, jnp.minimum(bold, jnp.floor(memory.credit / loss)), bold)
-    usual = memory.hope[far * 1]
-    bold *= ~trial | (hope >= jnp.maximum(rules.skip * usual, rules.faint))
-    again = (bold > 0) & (hope >= usual) & (uniform(seed, 8) < rules.again)
-    again = jnp.where(again, model.registers[model.trial], jnp.where(trial, EMPTY, memory.again))
-    counts = jnp.stack([bold, ~trial * (size - bold)]).astype(jnp.int32)
-    memory = memory._replace(
-        credit=jnp.maximum(memory.credit - trial * bold * loss, 0), refused=jnp.where(trial, memory.credit < loss * size, memory.refused), again=again, far=jnp.where(trial, far, memory.far), hope=memory.hope.at[far * 1].add(0.2 * trial * (hope - usual)),
-        large=points > _LARGE, promise=jnp.stack([plans.greedy.promised, counts[1]]), shortfall=shortfall,
+    plans = optimism.planned(sizes, rules, model, branches, graph, world, aims, seed)
+    returns = pay[:, 1:] @ world.discount ** np.arange(sizes.length - 1, dtype=np.float32)
+    counts, schedule = schedules.scheduled(
+        rules, memory.schedule, plans, (trial, far, model.registers[model.trial]), returns,
+        steps.count, settings.growth * settings.played, beta > 0, seed,
     )  # fmt: skip
 
     allowed = world.allowed[graph.links.key % sizes.symbols]
     blind = settings.epsilon * allowed / allowed.sum(1, keepdims=True).clip(1)
     probs = jnp.stack([plans.optimistic.probs.T, (1 - settings.epsilon) * plans.warm.T + blind])
-    span = jnp.where(
-        world.discount < 1,
-        (1 - world.discount**world.horizon) / (1 - world.discount + TINY),
-        world.horizon,
-    )
-    opening = ((steps.lengths > 0) * world.prices[steps.seen[:, 0]]).sum() / count
-    promised = scale.shift * span + scale.unit * (opening + plans.greedy.promised)
     # A model that does not see the last symbol has no need of it in its states.
-    code = jnp.where(model.sees.any(), met, met - met % sizes.symbols) * sizes.states + model.path
-    hidden = jnp.where(model.soft, states_in_use(sizes, model.fit.counts), 1)
-    used = jnp.zeros(sizes.values, bool).at[met // sizes.symbols].set(True, mode="drop").sum()
-    metrics = {
+    key = jnp.where(model.sees.any(), met, met - met % sizes.symbols)
+    states = jnp.where(going(steps), key * sizes.states + model.path, -1)
+    metrics = _metrics(sizes, fitted, plans, key, aims.high) | {"beta": beta}
+    reads = model.soft | reads_rewards(model.registers)
+    memory = memory._replace(schedule=schedule._replace(large=points > _LARGE))
+    return Decision(graph.links, probs, plans.best, counts, reads, states, metrics), memory
+
+
+def _metrics(sizes: Sizes, fitted: Fitted, plans: optimism.Plans, key: Array, high: Any) -> dict:
+    """A round's columns, with values in the user's units. `key` is each step's sharp state."""
+    model, steps, world, scale = fitted[:4]
+    span = optimism.series(world.discount, world.horizon)
+    opening = ((steps.lengths > 0) * world.prices[steps.seen[:, 0]]).sum() / steps.count
+    promised = scale.shift * span + scale.unit * (opening + plans.greedy.promised)
+    hope = jnp.clip(
+        plans.optimistic.value - plans.greedy.value, 0, span * high - plans.greedy.promised
+    )
+    soft = jnp.where(model.soft, states_in_use(sizes, model.fit.counts), 1)
+    sharp = put(jnp.zeros(sizes.symbols * sizes.values, bool), key, True, "set").sum()
+    return {
         "planned_value": promised,
-        "optimistic_value": promised
-        + scale.unit
-        * (plans.optimistic.value - plans.greedy.value).clip(
-            0, span * (scale.high + rules.margin) - plans.greedy.promised
-        ),
+        "optimistic_value": promised + scale.unit * hope,
         "log_likelihood": model.fit.likelihood,
         "gap": plans.optimistic.gap,
-        "beta": beta,
-        "states": hidden
-        * jnp.where(model.sees.any(), (graph.links.nodes < sizes.nodes).sum(), used),
-        "soft_states": hidden,
+        "states": soft * sharp,
+        "soft_states": soft,
     }
-    states = jnp.where(met < len(graph.links.nodes), code, -1)
-    reads = model.soft | reads_rewards(model.registers)
-    return Decision(graph.links, probs, plans.best, counts, reads, states, metrics), memory
 
 
 def _posterior_draw(model: Model, seed: Array) -> Array:

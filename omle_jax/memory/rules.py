@@ -1,71 +1,61 @@
-"""The constants of a round without `states`."""
+"""The weights of a round's rules, without `states`. docs/benchmarks.md shows what each is worth."""
 
 from typing import Any, NamedTuple
 
 
 class Rules(NamedTuple):
-    promising: Any = 4.0
+    """Pay is scaled to a range of 1, and evidence is in nats.
+
+    Attributes:
+        matters: The prior log odds that a register matters to a context.
+        size_cost: What a register pays for the square root of the nodes that it adds.
+        effect: The share of a symbol's entropy that a register must explain.
+        novelty: The weight, in a register's claim to a trial, of values that are untested.
+        sharing: The counts that a soft state's row borrows from its other rows during a fit.
+        momentum: Whether a fit has any.
+        starts: New starts for the soft states whenever all members are refitted.
+        variations: Merges and splits that are then tried, at least.
+        occam: The share of their Occam penalty that soft states pay. The whole would choose the
+            likeliest model, which has too few states to act well.
+        explains: The log-likelihood that soft states must add to that of registers alone.
+        veto: How much worse than those they may predict the rewards, beyond a fifth.
+        impatience: The share of pay that a plan loses by waiting a whole horizon. It makes one
+            policy serve every step.
+        errors: Whether to correct values for the distance between a belief and its node.
+        caution: The standard errors that the fit's plan takes off each row's value.
+        margin: What a branch that was never shown pays beyond the best reward.
+        untried: The priority of a row that was never tried.
+        mix: The share of uniform actions where a row is all but unknown.
+        warmth: What near-greedy play may lose in episode n, times √n.
+        trials: The share of rounds that are trials, while they are cheap.
+        far: The share of trials that doubt even rows that have always done the same.
+        skip: A trial is dropped if it hopes for less than this share of what trials usually do.
+        again: The chance that one that hopes for more is repeated.
+        credit: What trials may lose in episode n, times √n.
+        doubt: Rounds are short while returns fall this many deviations below their promise.
+    """
+
     matters: Any = -2.2
     size_cost: Any = 1.0
-    most_support: Any = 2.0
-    stay: Any = 0.2
-    sample: Any = 6000.0
-    sharing: Any = 10.0
-    momentum: Any = 0.7
-    due: Any = 1.3
-    challenges: Any = 1.0
-    small: Any = 10000.0
-    per: Any = 8.0
-    skew: Any = 0.5
-    cycles: Any = 3.0
-    splitting: Any = 0.4
-    visible: Any = 0.15
-    search: Any = 40000.0
-    batches: Any = 4.0
-    work: Any = 40000.0
-    rough: Any = 10.0
-    occam: Any = 0.7
-    symmetry: Any = 1.0
-    handicap: Any = 2.0
-    least: Any = 0.02
-    impatience: Any = 0.3
-    surprise: Any = 1.0
-    margin: Any = 0.2
-    lenient: Any = 1.0
-    exacta: Any = 1.0
-    allow: Any = 0.4
-    fine: Any = 10.0
-    rare: Any = 0.5
-    novelty: Any = 2.0
-    ridge: Any = 0.5
-    informed: Any = 1.0
-    distinct: Any = 0.5
-    telling: Any = 4.0
-    budget: Any = 0.3
-    untried: Any = 1.0
-    short: Any = 0.2
-    long: Any = 0.6
-    kcap: Any = 2.0
-    trial: Any = 0.7
-    trial_soft: Any = 0.2
-    temp: Any = 0.03
-    mix: Any = 0.5
-    explore: Any = 1.0
-    beta: Any = 1.0
-    veto: Any = 10.0
-    settled: Any = 1e-4
     effect: Any = 0.1
-    own: Any = 0.5
-    faint: Any = 0.02
+    novelty: Any = 2.0
+    sharing: Any = 10.0
+    momentum: Any = 1.0
+    starts: Any = 1.0
+    variations: Any = 3.0
+    occam: Any = 0.7
+    explains: Any = 3.0
+    veto: Any = 10.0
+    impatience: Any = 0.3
+    errors: Any = 1.0
+    caution: Any = 0.5
+    margin: Any = 0.2
+    untried: Any = 1.0
+    mix: Any = 0.5
+    warmth: Any = 0.3
+    trials: Any = 0.7
+    far: Any = 0.5
     skip: Any = 0.5
     again: Any = 0.8
-    idle: Any = 1.0
-    explains: Any = 3.0
-    allow_soft: Any = 0.25
-    pays: Any = 10.0
-    caution: Any = 0.5
+    credit: Any = 0.4
     doubt: Any = 0.3
-    x1: Any = 0.4
-    x2: Any = 1.0
-    x3: Any = 0.0
-    x4: Any = 0.0

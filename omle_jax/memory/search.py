@@ -146,7 +146,7 @@ def searched(
         earned = (best.merit > 0) & (index < REGISTERS - 1)
         on_trial = last & search.tries & ~earned
         register = jnp.where(on_trial, trial.register, best.register)
-        odds = jnp.where(on_trial, trial.odds + search.rules.lenient, best.odds)
+        odds = jnp.where(on_trial, trial.odds + 1, best.odds)
         accepted, values = earned | on_trial, size_of(register)
         matters = (residue.group == np.arange(_OUTCOMES)) & (odds > 0) & accepted
         contexts = put(jnp.zeros(sizes.cells, bool), residue.context, matters, "max")
@@ -185,7 +185,9 @@ def _room(search: Search) -> Array:
 def _most_values(search: Search) -> Array:
     """The joint values of the registers for which a plan has nodes."""
     sizes, symbols = search.sizes, search.world.allowed.any(1).sum()
-    return jnp.clip((sizes.nodes - sizes.points) // symbols, 8, sizes.values)
+    # Among many symbols, each is met with only some of the values.
+    nodes = (sizes.nodes - sizes.points) * (1 + (symbols > 32))
+    return jnp.clip(nodes // symbols, 8, sizes.values)
 
 
 def _entries(search: Search, cell: Array, path: Array, known: Any = True) -> Array:
@@ -257,14 +259,14 @@ def _odds_of_edges(search: Search) -> Array:
     row = search.edges // search.sizes.outcomes
     visible = (search.edges < UNUSED) & (search.edges >= edge_key(search.sizes, SEEN, 1, 0, 0, 0))
     telling = (jnp.diff(row, prepend=-1) == 0) | (jnp.diff(row, append=-1) == 0)
-    return jnp.cumsum(visible * jnp.where(telling, search.rules.telling, 1.0))
+    return jnp.cumsum(visible * jnp.where(telling, 4.0, 1.0))
 
 
 def _candidates(
     search: Search, residue: _Residue, of: Array, odds: Array, best: _Best, seed: Array
 ) -> tuple[Register, Array]:
-    """New registers and changes of the best, with events from before a surprise or from anywhere."""
-    sizes, rules, steps, world = search[:4]
+    """New registers and changes of the best, with events mostly from before a surprise."""
+    sizes, _, steps, world = search[:4]
     each, by_rule = uniform(seed, 2, 4, _CANDIDATES, 1), uniform(seed, 8, 3, _CANDIDATES, RULES)
     episode = jnp.searchsorted(residue.shocks, uniform(seed, 9, _CANDIDATES) * residue.shocks[-1])
     entries = _entries(search, at(of, episode), at(search.path, episode))
@@ -284,8 +286,8 @@ def _candidates(
     row, seen = jnp.divmod(edge, sizes.outcomes)
     left, action = jnp.divmod(row % (sizes.symbols * (sizes.actions + 1)), sizes.actions + 1)
     distinct = sharp.words_of(at(world.codes, left), action, at(world.codes, seen), 0, np.True_)
-    words = jnp.where((each[2] < rules.distinct / events)[..., None], distinct, words)
-    share = jnp.where(best.merit > -rules.promising, 0.3, 0.8)
+    words = jnp.where((each[2] < 0.5 / events)[..., None], distinct, words)
+    share = jnp.where(best.merit > -4, 0.3, 0.8)
     fresh = (each[3, :, 0] < share) | (size_of(best.register) == 1)
     return sharp.drawn(best.register, fresh, shapes, words, world.fields, world.masks, seed), fresh
 
@@ -293,7 +295,7 @@ def _candidates(
 def _scored(
     search: Search, residue: _Residue, of: Array, candidates: Register, product: Any, cells: Any
 ) -> tuple[Array, Array, Array]:
-    """The log odds that each candidate matters to each context, its merit, and its claim to a trial.
+    """Each candidate's log odds of mattering to each context, its merit, and its claim to a trial.
 
     A positive merit is the evidence that it adds. `product` is the earlier registers' values.
     """
@@ -340,8 +342,8 @@ def _scored(
     support = (jnp.logaddexp(0, odds) - jnp.logaddexp(0, rules.matters)).sum(0)
     merit = jnp.where(gain > 0, gain, jnp.clip(support - cost, gain, 0))
 
-    untested = (met > 0) * (untested + rules.rare / (1 + met / cells))
+    untested = (met > 0) * (untested + 0.5 / (1 + met / cells))
     untested, varied = jnp.stack([untested, met > 0]) @ owner
     claim = rules.novelty * untested * 4 / jnp.maximum(width, 2) ** 2 - 3 * (varied < 2)
-    claim += jnp.clip(support, -1, rules.most_support)
+    claim += jnp.clip(support, -1, 2)
     return odds, jnp.where(fits, merit, -jnp.inf), jnp.where(fits, claim, -jnp.inf)

@@ -60,7 +60,7 @@ class Sizes(NamedTuple):
     @property
     def nodes(self) -> int:
         """All the nodes of a plan."""
-        return max(2048, min(8 * self.symbols, 4096), 2 * self.symbols)
+        return 2048 if self.symbols <= 32 else max(4096, 2 * self.symbols)
 
     @property
     def slots(self) -> int:

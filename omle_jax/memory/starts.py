@@ -8,7 +8,6 @@ from jaxtyping import Array
 
 from omle_jax.memory.arrays import TINY, summed_by, uniform
 from omle_jax.memory.contexts import Cells
-from omle_jax.memory.rules import Rules
 from omle_jax.memory.sizes import Sizes
 from omle_jax.memory.steps import SEEN
 from omle_jax.memory.tables import Layout, Matrix, split_tables, totals
@@ -16,7 +15,6 @@ from omle_jax.memory.tables import Layout, Matrix, split_tables, totals
 
 def varied(
     sizes: Sizes,
-    rules: Rules,
     cells: Cells,
     layout: Layout,
     counts: Matrix,
@@ -32,7 +30,7 @@ def varied(
     merge = _merged(counts, use, merges, seed)
 
     # The states that leave most to chance are split first, into states that are not in use.
-    doubles, splitting = noise[2] > 0.9, (noise[2] < rules.splitting) | (merges == 0)
+    doubles, splitting = noise[2] > 0.9, (noise[2] < 0.4) | (merges == 0)
     splits = jnp.where(doubles, states, splitting * (1 + noise[3] ** 2 * (use > 0).sum() / 2))
     entropy = (counts * jnp.log((totals(layout, counts) + TINY) / (counts + TINY))).sum(0) @ merge
     lots = 0.7 * jnp.log(-jnp.log(uniform(seed, 2, states))) - jnp.log(entropy + 1e-3)

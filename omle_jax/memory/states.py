@@ -20,6 +20,7 @@ from omle_jax.memory.sizes import Sizes
 from omle_jax.memory.steps import REWARD, SEEN, Steps, before, going, inside
 from omle_jax.memory.tables import Layout, Matrix, estimated, split_tables, totals
 
+_SAMPLE = 6000  # steps
 _TOLERANCE = 0.1  # nats
 
 
@@ -99,12 +100,12 @@ def fitted(
     An iteration is EM's step, which is the natural gradient's, with momentum in the logits.
     """
     played = np.arange(sizes.episodes) < steps.count
-    share = jnp.minimum(rules.sample / steps.lengths.sum(), 1)
+    share = jnp.minimum(_SAMPLE / steps.lengths.sum(), 1)
     weights, rough, last = jnp.array([1, rules.sharing, 1]), iterations[0], sum(iterations)
 
     def iterate(state: tuple) -> tuple:
         done, counts, _, earlier, before = state
-        step = estimated(sizes, rules, layout, counts, weights)[0]
+        step = estimated(sizes, layout, counts, weights)[0]
         # A momentum of 3/4 by square roots, which are many times quicker than a power.
         root = jnp.sqrt(jnp.clip(step / (earlier + TINY), 0.2, 5))
         ahead = step * root * jnp.sqrt(root)
@@ -143,7 +144,7 @@ def path_counts(sizes: Sizes, steps: Steps, of: Array, path: Array, count: Array
 
 
 def sampled_path(
-    sizes: Sizes, rules: Rules, probs: Matrix, steps: Steps, of: Array, count: Array, seed: Array
+    sizes: Sizes, probs: Matrix, steps: Steps, of: Array, count: Array, seed: Array
 ) -> tuple[Int[Array, "E L"], Beliefs]:
     """A draw of every step's state given its episode, and a sample of the distinct beliefs.
 
@@ -182,7 +183,7 @@ def sampled_path(
         )
         chances, end = uniform(seed, start, sizes.length, sizes.chunk), 0 * inputs[1][0]
         drawn = jax.lax.scan(backward, end, (*later, chances), reverse=True)[1]
-        sample = _with_beliefs(sizes, rules, carry[1], own, beliefs, start, seed)
+        sample = _with_beliefs(sizes, carry[1], own, beliefs, start, seed)
         sample = sample._replace(paid=sample.paid + jnp.log(paid).sum())
         return with_rows(carry[0], start, drawn.T), sample
 
@@ -192,21 +193,20 @@ def sampled_path(
 
 def _with_beliefs(
     sizes: Sizes,
-    rules: Rules,
     old: Beliefs,
     steps: Steps,
     beliefs: Float[Array, "L chunk S"],
     start: Array,
     seed: Array,
 ) -> Beliefs:
-    """The sample with a chunk's beliefs. Those alike, on a coarse or a fine grid, share a bucket."""
+    """The sample with a chunk's beliefs. Those alike on a coarse or a fine grid share a bucket."""
     length, buckets = sizes.length, len(old.hits)
     taken = jnp.where(inside(steps), steps.actions, -1).T[1:].ravel()
     taken = (taken[None] == np.arange(sizes.actions)[:, None]).astype(jnp.float32)
     flat = beliefs[:-1].reshape(-1, sizes.states)
     gram = old.gram + (taken[:, None] * flat.T[None]) @ flat
 
-    grid = jnp.where(uniform(seed, start + 1, length, sizes.chunk, 1) < 0.5, rules.fine, 3.2)
+    grid = jnp.where(uniform(seed, start + 1, length, sizes.chunk, 1) < 0.5, 10, 3.2)
     scramble = (hashed(seed, np.arange(sizes.states)) >> 20).astype(jnp.float32)
     code = (jnp.round(jnp.sqrt(beliefs) * grid) @ scramble).astype(jnp.int32)
     bucket = (hashed(code, steps.seen.T) % buckets).astype(jnp.int32)

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float
 
 from omle_jax.memory.arrays import TINY, at, log_rising, summed_by
 from omle_jax.memory.contexts import CONCENTRATION, Cells
-from omle_jax.memory.rules import Rules
 from omle_jax.memory.sizes import Sizes
 from omle_jax.memory.steps import MOVE
 
 # The weights that a channel's prior may have: from rows that are certain to rows that are alike.
 _WEIGHTS = np.array([0.02, 0.1, 0.5, 2.5, 12, 60, 1000], np.float32)
+_STAYS = 0.2  # the prior's chance that a soft state is kept
 
 Matrix = Float[Array, "rows states"]
 
@@ -58,7 +58,7 @@ def complete_likelihood(layout: Layout, counts: Matrix) -> Array:
 
 
 def estimated(
-    sizes: Sizes, rules: Rules, layout: Layout, counts: Matrix, weights: Float[Any, " 3"]
+    sizes: Sizes, layout: Layout, counts: Matrix, weights: Float[Any, " 3"]
 ) -> tuple[Matrix, Float[Array, " 3"]]:
     """The probabilities, and each channel's log evidence, under priors of these weights.
 
@@ -71,7 +71,7 @@ def estimated(
     lent = pooled * (weight + 1) / (weight + jnp.maximum(total, 1))
     lent = summed_by(lent, layout.kind, 3 * sizes.outcomes).reshape(3, sizes.outcomes, states)
     lent_in_all, overall = lent.sum(1, keepdims=True), lent.sum(2, keepdims=True) + TINY
-    stays = (np.arange(3) == MOVE)[:, None, None] * rules.stay
+    stays = (np.arange(3) == MOVE)[:, None, None] * _STAYS
     same = np.eye(sizes.outcomes, states, dtype=np.float32)[None] * (lent_in_all > 0.5)
     overall = (1 - stays) * overall / overall.sum(1, keepdims=True) + stays * same
     base = (lent + overall) / (lent_in_all + 1)
@@ -87,11 +87,11 @@ def estimated(
     return probs, summed_by(terms.sum(1), layout.channel, 3) + occam
 
 
-def scored(sizes: Sizes, rules: Rules, layout: Layout, counts: Matrix) -> tuple[Matrix, Array]:
+def scored(sizes: Sizes, layout: Layout, counts: Matrix) -> tuple[Matrix, Array]:
     """The probabilities and the log evidence, with the best weight for each channel's prior."""
 
     def attempt(kept: tuple[Matrix, Array], weight: Array) -> tuple[Any, None]:
-        probs, evidence = estimated(sizes, rules, layout, counts, jnp.full(3, weight))
+        probs, evidence = estimated(sizes, layout, counts, jnp.full(3, weight))
         evidence -= 0.3 * jnp.abs(jnp.log(weight / CONCENTRATION))
         better = at(evidence > kept[1], layout.channel)[:, None]
         return (jnp.where(better, probs, kept[0]), jnp.maximum(evidence, kept[1])), None

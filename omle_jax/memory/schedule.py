@@ -1,0 +1,113 @@
+"""Which rounds are trials of a register, and how many episodes each policy of a round gets.
+
+A model with one more register fits at least as well, so the confidence set holds it too, and its
+rows are untried again. There is always another register to hope in, so trials draw on a credit that
+grows as the square root of the episodes.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from omle_jax.memory.arrays import uniform
+from omle_jax.memory.optimism import Plans
+from omle_jax.memory.registers import EMPTY, Register, size_of
+from omle_jax.memory.rules import Rules
+
+# A round's size as a share of the largest: a trial's or a doubtful round's, and an ordinary one's.
+_SHORT, _ORDINARY = 0.2, 0.6
+_FAINT = 0.02  # a hope that is not worth an episode
+
+
+class Schedule(NamedTuple):
+    """What earlier rounds have shown.
+
+    Attributes:
+        credit: The scaled return that trials may still give up, after `played` episodes.
+        poor: Whether it did not cover the last trial.
+        large: Whether the last graph had many beliefs. It is costly, and they do the exploring.
+        hopes: What near and far trials usually hope for.
+        again, far: The last trial's register, if it is to be tried again, and its kind.
+        promise, tested: The last near-greedy policy's value, and its episodes.
+        shortfall: By how much such episodes have lately fallen short.
+    """
+
+    played: Any
+    credit: Any
+    poor: Any
+    large: Any
+    hopes: Float[Any, " 2"]
+    again: Register
+    far: Any
+    promise: Any
+    tested: Any
+    shortfall: Any
+
+
+def first_schedule() -> Schedule:
+    """Before any episode."""
+    none, zero, no = np.int32(0), np.float32(0), np.False_
+    return Schedule(none, zero, no, no, np.zeros(2, np.float32), EMPTY, no, zero, none, zero)
+
+
+def drawn_trial(rules: Rules, old: Schedule, seed: Array) -> tuple[Array, Array]:
+    """Whether a round is a trial, and whether that is a far one."""
+    trial = uniform(seed, 1) < rules.trials * jnp.where(old.large | old.poor, 0.3, 1)
+    return trial, jnp.where(size_of(old.again) > 1, old.far, uniform(seed, 9) < rules.far)
+
+
+def credited(rules: Rules, old: Schedule, played: Array, soft: Array) -> Schedule:
+    """With the credit for new episodes. Soft states earn a quarter, as they find most memory."""
+    earned = 2 * rules.credit * (jnp.sqrt(played) - jnp.sqrt(old.played)) / (1 + 3 * soft)
+    return old._replace(played=played, credit=old.credit + earned)
+
+
+def scheduled(
+    rules: Rules,
+    old: Schedule,
+    plans: Plans,
+    trial: tuple[Array, Array, Register],
+    returns: Float[Array, " E"],
+    count: Array,
+    most: Array,
+    hoping: Array,
+    seed: Array,
+) -> tuple[Int[Array, " 2"], Schedule]:
+    """The episodes of the optimistic and of the near-greedy policy, at `most` together.
+
+    `trial` says whether this is one, whether a far one, and of what. `returns` are scaled, and the
+    first `count` are real.
+    """
+    (tries, far, register), age = trial, count - np.arange(len(returns), dtype=np.int32)
+    missed = old.promise - returns.mean(where=(age > 0) & (age <= old.tested))
+    shortfall = jnp.where(old.tested > 0, 0.7 * old.shortfall + 0.3 * missed, old.shortfall)
+    doubts = shortfall > rules.doubt * returns.std(where=(age > 0) & (age <= 100)) + 1e-3
+    # While trials are cheap and hopeful, episodes are kept for them.
+    short = tries | (~old.poor & ~old.large & (old.hopes.max() > 2.5 * _FAINT))
+    share = jnp.where(short, _SHORT, jnp.where(old.large, 1, _ORDINARY))
+    share = jnp.where(hoping, jnp.where(doubts, _SHORT * (1 + old.large), share), 1)
+    size = jnp.maximum(jnp.floor(most * share + 1e-4), 1)
+
+    # Optimism gets the episodes that would refute it, or that its hope is worth, if fewer.
+    hope = jnp.clip(plans.optimistic.value - plans.greedy.value, 0, 1)
+    loss, usual = (
+        jnp.maximum(plans.greedy.earned - plans.optimistic.earned, 1e-9),
+        old.hopes[far * 1],
+    )
+    bold = hoping * jnp.clip(jnp.ceil(jnp.minimum(hope / loss, 2 / (hope + 1e-3) ** 2)), 1, size)
+    worthy = hope >= jnp.maximum(rules.skip * usual, _FAINT)
+    bold = jnp.where(tries, worthy * jnp.minimum(bold, jnp.floor(old.credit / loss)), bold)
+    counts = jnp.stack([bold, ~tries * (size - bold)]).astype(jnp.int32)
+    again = (bold > 0) & (hope >= usual) & (uniform(seed, 8) < rules.again)
+    return counts, old._replace(
+        credit=jnp.maximum(old.credit - tries * bold * loss, 0),
+        poor=jnp.where(tries, old.credit < loss * size, old.poor),
+        hopes=old.hopes.at[far * 1].add(0.2 * tries * (hope - usual)),
+        again=jnp.where(tries, jnp.where(again, register, EMPTY), old.again),
+        far=jnp.where(tries, far, old.far),
+        promise=plans.greedy.promised,
+        tested=counts[1],
+        shortfall=shortfall,
+    )
