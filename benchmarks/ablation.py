@@ -132,6 +132,12 @@ def corridor_regret(ends, seed):
     return run.history[-1]["regret"]
 
 
+def summary(regrets):
+    """The geometric mean, with its standard error."""
+    logs = np.log(np.maximum(regrets, 1))
+    return f"{np.exp(logs.mean()):,.0f} ± {logs.std(ddof=1) / len(logs) ** 0.5:.0%}"
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -146,8 +152,7 @@ def main():
         if (problem, without) not in done:
             found = done[problem, without] = [round(measure(*arguments, s), 1) for s in seeds]
             records.append(raw, {"problem": problem, "without": without, "regret": found})
-        logs = np.log(np.maximum(done[problem, without], 1))
-        return f"{np.exp(logs.mean()):,.0f} ± {logs.std(ddof=1) / len(logs) ** 0.5:.0%}"
+        return summary(done[problem, without])
 
     rows = [
         [name, *(cell(p, name, regret, p, change) if p in on else "" for p in PROBLEMS)]

@@ -81,7 +81,7 @@ def propose(learner: Any, state: State) -> tuple[Proposal, State]:
     decision, count = answer.decision, len(answer.data)
     metrics = {name: decision.metrics[name].item() for name in learner.columns}
     # Each process plays its share.
-    counts = -(-decision.counts // len(sharding.gathered(task.mesh, 0)))
+    counts = -(-decision.counts // _processes(task))
     policies = found.playing(answer, decision.probs[counts > 0])
     if counts[0]:
         state = replaced(state, bold=(*state.bold[-100:], (count, count + int(counts[0]))))
@@ -121,7 +121,7 @@ def _round(learner: Any, state: State, refits: int, last: bool) -> tuple[found.A
     count, rules = len(data), learner.memory_rules
     settings = learner.settings(task, count, count - task.earlier, last, thorough=refits > 1)
     # Episodes that came all at once get the searches that their rounds would have had.
-    unread = count // max(int(memory.vocabulary.count), 4)
+    unread = count // max(int(memory.vocabulary.episodes), 4)
     log, world = jax.device_put((log, world))
     for _ in range((unread // 2).bit_length()):
         memory = _refitted(
@@ -133,6 +133,10 @@ def _round(learner: Any, state: State, refits: int, last: bool) -> tuple[found.A
     answer = found.Answer(task, data, sizes, decision, numbers, memory.vocabulary.rewards)
     soft = int(decision.metrics["soft_states"])
     return answer, replaced(state, sizes=sizes, memory=memory, soft_states=soft)
+
+
+def _processes(task: Task) -> int:
+    return len(sharding.gathered(task.mesh, np.zeros(())))
 
 
 def _parts(state: State) -> np.ndarray:
@@ -209,9 +213,7 @@ def _sizes(state: State, met: int) -> Sizes:
     if old is not None and count <= old.episodes:
         episodes = old.episodes // 2 + 1
     else:
-        budget = (task.episodes or _FIRST_STEPS // 4 // task.longest) * len(
-            sharding.gathered(task.mesh, 0)
-        )
+        budget = (task.episodes or _FIRST_STEPS // 4 // task.longest) * _processes(task)
         episodes = min(budget + task.earlier, _FIRST_STEPS // task.longest)
         episodes = episodes if count <= episodes else 2 * count + 1
     listed = len(task.spaces.observations)
@@ -277,7 +279,7 @@ def _of_all_processes(task: Task, episodes: Episodes) -> Episodes:
         None if column is None else padded(column, fill, column is columns[0])
         for column, fill in zip(columns, (-1, -1, 0, 0, 0, True), strict=True)
     ]
-    whole = sharding.gathered(task.mesh, own)
+    whole: Any = sharding.gathered(task.mesh, own)
     seen, actions, steps, endings, rewards, masks = jax.tree.map(
         lambda each: each[whole[2] > 0], whole
     )

@@ -117,7 +117,7 @@ class Told(Rounds):
         kept = kept and jax.tree.map(lambda old, new: old.at[rounds].set(new), kept, last.policy)
         weights = (jnp.arange(self.rows(task)) < played).astype(family.origin.dtype)
         batch = Batch(encode(as_episodes(episodes, task), self._seen), weights, True, task.mesh)
-        beta, exploring = learner.radius(task, family, played), played < task.episodes
+        beta, exploring = learner.radius(task, family, played), played != task.episodes
         decision, memory = told.decide(
             learner, family, self.objective, memory, batch, played, beta, exploring
         )

@@ -113,7 +113,7 @@ def run(env: Any, task: Task, rounds: Rounds, key: Array, callback: Callable | N
         kept = jax.lax.fori_loop(0, -(-now.size // batch), play_batch, (now.episodes, now.metrics))
         played, count = now.played + now.size, now.rounds + (now.size > 0)
         if callback is not None:
-            _report(callback, task, *kept, now.played, played)
+            _report(callback, task, kept[0], kept[1], now.played, played)
         state, size = rounds.decide(task, now.state, kept[0], played, now.rounds)
         size, refits = jnp.minimum(size, total - played), now.refits + (played == total)
         return Progress(state, size, played, count, refits, *kept)

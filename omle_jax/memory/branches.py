@@ -48,7 +48,7 @@ def branches_of(sizes: Sizes, model: Model, steps: Steps) -> Branches:
     """Rewards that find no slot share the last, and symbols that find none are left out."""
     size, cells, first = sizes.cells, model.cells, np.eye(1, sizes.states, dtype=np.float32)
     cell = np.arange(size, dtype=np.int32)
-    real, rank, paying = cell < cells.used, cell - cells.context, cells.channel == REWARD
+    real, rank, paying = cells.used > cell, cell - cells.context, cells.channel == REWARD
 
     def by_cell(matrix: Array) -> Array:
         soft = jnp.pad(matrix[: sizes.soft_cells], ((0, size - sizes.soft_cells), (0, 0)))

@@ -64,7 +64,7 @@ def root_cells(sizes: Sizes, edges: Array, steps: Steps, sees: Array) -> tuple[C
         return with_rows(found, start, jnp.where(there, cell, size))
 
     nowhere = jnp.full((*steps.seen.shape, 2), size, jnp.int32)
-    return cells, in_chunks(steps.count, sizes.chunk, find, nowhere)
+    return cells, in_chunks(steps.episodes, sizes.chunk, find, nowhere)
 
 
 def follows_action(sizes: Sizes, cells: Cells) -> Bool[Array, " X"]:
@@ -93,7 +93,10 @@ def split(cells: Cells, contexts: Bool[Array, " X"], register: Any, values: Any,
     child = jnp.where(at(contexts, cells.context) & (cell < cells.used), child, 0)
     return Cells(
         jnp.where(new, cell - rank, cells.context),
-        *(at(own, parent) for own in (cells.width, cells.root, cells.outcome, cells.channel)),
+        at(cells.width, parent),
+        at(cells.root, parent),
+        at(cells.outcome, parent),
+        at(cells.channel, parent),
         cells.row,
         cells.child.at[register].set(child),
         used,

@@ -57,7 +57,7 @@ def value_errors(
             earlier = (belief * rows(vectors, start, BLOCK)).sum(1)
             return with_rows(new, start, (at(value, best, jnp.arange(BLOCK)), quality.T, earlier))
 
-        return in_chunks(graph.links.count, BLOCK, block, state)
+        return in_chunks(graph.links.used, BLOCK, block, state)
 
     start = 0 * graph.belief, 0 * graph.support, 0 * graph.starts
     _, quality, values = jax.lax.fori_loop(0, sweeps, sweep, start)

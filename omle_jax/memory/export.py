@@ -30,7 +30,7 @@ def controller(
     Without `bins` it reads no rewards.
     """
     xp, traced = namespace(links), is_traced(links)
-    count, slots = (sizes.nodes, sizes.slots) if traced else (int(links.count), int(links.slots))
+    count, slots = (sizes.nodes, sizes.slots) if traced else (int(links.used), int(links.slots))
     width = (
         sizes.symbols if traced else int(symbols.max(where=symbols < sizes.symbols, initial=0)) + 1
     )
@@ -69,7 +69,7 @@ def as_policy(task: Task, tables: tuple[Any, Any], probs: Any, lost: Any, spaces
 
 def bins_of(values: tuple[float, ...], centres: Any) -> Int[AnyArray, " R"]:
     """The nearest bin of each reward."""
-    return abs(np.float32(values)[:, None] - centres[None]).argmin(1)
+    return abs(np.array(values, np.float32)[:, None] - centres[None]).argmin(1)
 
 
 def commonest(codes: Any, inside: Any, count: int) -> Any:

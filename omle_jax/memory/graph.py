@@ -38,7 +38,7 @@ class Links(NamedTuple):
     """What a policy needs of a graph. Node `sizes.nodes` stands for none.
 
     Attributes:
-        count: The nodes in use.
+        used: The nodes in use.
         nodes: By key, its node with the mean belief.
         successor, seen, paid: By slot, the next node, the symbol and the reward's bin. A slot
             without a symbol has `sizes.symbols`.
@@ -46,7 +46,7 @@ class Links(NamedTuple):
         commonest: By symbol, its most visited node, which stands in for any that the graph lacks.
     """
 
-    count: Any
+    used: Any
     key: Int[Array, " N"]
     nodes: Int[Array, " keys"]
     successor: Int[Array, "slots A N"]
@@ -104,7 +104,7 @@ def step_keys(sizes: Sizes, registers: Register, steps: Steps) -> Int[Array, "E 
         key = _key(sizes, registers, own.seen, remembered(registers, own.words))
         return with_rows(found, start, jnp.where(going(own), key, none))
 
-    return in_chunks(steps.count, sizes.chunk, read, jnp.full(steps.seen.shape, none, jnp.int32))
+    return in_chunks(steps.episodes, sizes.chunk, read, jnp.full(steps.seen.shape, none, jnp.int32))
 
 
 def graph_of(
@@ -142,7 +142,7 @@ def graph_of(
         return in_chunks(points * searches, BLOCK, among, start)[1]
 
     def link_block(carry: tuple[Array, Graph]) -> tuple[Array, Graph]:
-        start, graph, count = jnp.minimum(carry[0], total - BLOCK), carry[1], carry[1].links.count
+        start, graph, count = jnp.minimum(carry[0], total - BLOCK), carry[1], carry[1].links.used
         key, belief, depth = rows((graph.links.key, graph.belief, graph.depth), start, BLOCK)
         symbol = key % symbols
         values = key[:, None] // _strides(sizes, model.registers)[None] % width[None]
@@ -200,7 +200,7 @@ def graph_of(
         return jnp.minimum(start + BLOCK, count), graph._replace(contexts=contexts, support=known)
 
     start = jnp.int32(0), graph
-    graph = jax.lax.while_loop(lambda now: now[0] < now[1].links.count, link_block, start)[1]
+    graph = jax.lax.while_loop(lambda now: now[0] < now[1].links.used, link_block, start)[1]
 
     symbol, links = jnp.arange(symbols, dtype=jnp.int32), graph.links
     words = words_of(0, jnp.int32(actions), world.codes, 0, np.True_)
@@ -213,7 +213,7 @@ def graph_of(
     opening = nearest(
         key, branches.moves[actions, :, 0][None] * at(branches.probs, cell), opening, 1
     )
-    starts = summed_by((steps.lengths > 0) / steps.count, at(opening, steps.seen[:, 0]), total)
+    starts = summed_by((steps.lengths > 0) / steps.episodes, at(opening, steps.seen[:, 0]), total)
     visits = at(graph.visits, at(links.nodes, links.key))
     return graph._replace(
         links=links._replace(slots=branches.slots, opening=opening), visits=visits, starts=starts
@@ -260,7 +260,7 @@ def _first_nodes(
     symbol = jnp.where((number < count) & (number >= points), key % sizes.symbols, sizes.symbols)
     commonest = put(jnp.full(sizes.symbols, -1, jnp.int32), symbol, rank, "max")
     commonest = jnp.where(commonest < 0, total, commonest % total)
-    links = no_links(sizes)._replace(count=count, key=key, nodes=nodes, commonest=commonest)
+    links = no_links(sizes)._replace(used=count, key=key, nodes=nodes, commonest=commonest)
     by_slot = jnp.zeros(links.successor.shape)
     graph = Graph(
         links, belief / (belief.sum(1, keepdims=True) + TINY), at(depth, key),
@@ -279,10 +279,10 @@ def _with_keys(graph: Graph, key: Array, wanted: Array, belief: Array, depth: Ar
         links.nodes, jnp.where(wanted & (at(links.nodes, key) == total), key, none), claim, "min"
     )
     wanted = at(nodes, key) == claim
-    place, count = places(wanted, total, links.count)
+    place, count = places(wanted, total, links.used)
     nodes = put(nodes, jnp.where(wanted, key, none), place, "set")
     return graph._replace(
-        links=links._replace(count=count, key=put(links.key, place, key, "set"), nodes=nodes),
+        links=links._replace(used=count, key=put(links.key, place, key, "set"), nodes=nodes),
         belief=put(graph.belief, place, belief, "set"),
         depth=put(graph.depth, place, depth, "set"),
     )

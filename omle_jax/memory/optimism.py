@@ -171,10 +171,8 @@ def planned(
 
         retimed = (index == _FIT) | ((index == _RETIMED) & (plan.earned > plans.greedy.earned))
         bolder = (index == _FIT) | (hoping & (gap <= beta) & (value > plans.optimistic.value))
-        plans = Plans(
-            *choose(retimed, (quality.argmax(0), plan, quality), plans[:3]),
-            choose(bolder, plan, plans.optimistic),
-        )
+        fit = choose(retimed, Plans(quality.argmax(0), plan, quality, plan), plans)
+        plans = fit._replace(optimistic=choose(bolder, plan, plans.optimistic))
         mean = jnp.where(reached > 1e-4, jnp.round(timed / (reached + 1e-9)), 0).astype(jnp.int32)
         depth = jnp.maximum(graph.depth, mean * ((index == _FIT) & ~on_trial))
         lost = jnp.maximum(plans.greedy.earned - plan.earned, 1e-9)
@@ -212,7 +210,7 @@ def _backed_up(
     value of the start, and the best node's value after each sweep, which `tops` has for the fit."""
     graph, gamma, links = task.graph, task.gamma, task.graph.links
     reach, never = hoping / (price * task.counts) + 1e-9, graph.support.T < 0
-    live = np.arange(len(depth)) < links.count
+    live = np.arange(len(depth)) < links.used
 
     known = live & (task.allowed & ~never).any(0)
 
@@ -270,7 +268,7 @@ def _backed_up(
             new = jnp.where(passed, old[0], value), jnp.where(passed, old[1], divergence * ~blind)
             return with_rows(state, start, (jnp.where(allowed.any(0), value.max(0), 0), *new), -1)
 
-        values, quality, divergence = in_chunks(links.count, _BLOCK, block, tuple(state[:3]))
+        values, quality, divergence = in_chunks(links.used, _BLOCK, block, tuple(state[:3]))
         top = jnp.where(live, values[:-1], -jnp.inf).max()
         gains = (values - state[0])[:-1]
         most = jnp.max(gains, where=known, initial=jnp.where(task.ends, 0, -jnp.inf))
@@ -294,7 +292,7 @@ def series(ratio: Any, terms: Any) -> Array:
     return jnp.where(ratio < 1, (1 - ratio**terms) / (1 - ratio + 1e-30), terms)
 
 
-def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, Array, Array]:
+def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, Any, Any]:
     """A policy in the fit: each node's visits, the sum of their steps, and its return at the
     planner's discount and at the task's."""
     graph, links = task.graph, task.graph.links
@@ -316,7 +314,7 @@ def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, 
 
             return jax.lax.fori_loop(0, links.slots, add, sums)
 
-        new, paid = in_chunks(links.count, _BLOCK, block, (0 * mass, 0 * probs[:, :_BLOCK]))
+        new, paid = in_chunks(links.used, _BLOCK, block, (0 * mass, 0 * probs[:, :_BLOCK]))
         # Once the distribution over nodes has settled, this step stands for all that are left.
         settled = jnp.abs(new - mass)[:-1].sum() < 10 * _SETTLED
         steps = jnp.where(settled, task.sweeps - done, 1)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from omle_jax.base.arrays import choose, take
+from omle_jax.base.arrays import AnyArray, choose, take
 from omle_jax.memory import states as soft_memory
 from omle_jax.memory.arrays import (
     TINY,
@@ -47,7 +47,7 @@ _SHARP, _OTHER_SIGHT, _SOFT, _NEW_START, _BOTH = 0, 1, 2, 3, 7
 class Member(NamedTuple):
     """What is kept of a model. `sees` says which channels depend on the last symbol."""
 
-    sees: Int[Array, " 2"]
+    sees: Int[AnyArray, " 2"]
     registers: Register
     spare: Register
     evidence: Any
@@ -62,7 +62,7 @@ class Population(NamedTuple):
     """
 
     members: Member
-    path: Int[Array, "E L"]
+    path: Int[AnyArray, "E L"]
     covered: Any
     refitted: Any
     leader: Any
@@ -125,7 +125,7 @@ def refit(
     """Refit the leader, and the others too if the episodes have grown by enough since."""
     amount, plain, hidden = steps.lengths.sum(), ~effort.trial, old.leader != SHARP
     outgrown = roots(sizes, edges, old.members.sees[SOFT]).sum() > sizes.soft_cells
-    due = ((steps.count >= _GROWN * old.refitted) | effort.thorough) & plain
+    due = ((steps.episodes >= _GROWN * old.refitted) | effort.thorough) & plain
     sometimes = plain & (hashed(seed, 9) % 4 == 0)
     starts = jnp.where(due, rules.starts + 2 * effort.thorough, hidden & sometimes)
     wanted = [due | ~hidden | outgrown, due | (~hidden & sometimes), due | (hidden & plain)]
@@ -143,7 +143,7 @@ def refit(
         size = jnp.where(visible, 2 + 3 * noise[0], jnp.clip(size, 2, sizes.states))
         sees = now.members.sees[soft * 1] ^ (index == _OTHER_SIGHT) * np.array([1, 0], np.int32)
         sees, path = jnp.where(fresh, visible, sees), now.path * ~fresh
-        covered = jnp.where(soft & ~fresh, now.covered, steps.count)
+        covered = jnp.where(soft & ~fresh, now.covered, steps.episodes)
 
         batches = jnp.clip(_SEARCHED / amount, 2, 5) * (1 + effort.thorough)
         batches = jnp.where(kind == SOFT, 0, jnp.where(soft & plain, 2, batches.astype(jnp.int32)))
@@ -162,7 +162,7 @@ def refit(
             start = fresh, size.astype(jnp.int32), tries * (cells.used <= sizes.soft_cells), due
             fit = _fitted(search, cells, of, start, effort.thorough, salt)
             rival = jnp.where(kind == SOFT, member.evidence, best.fit.evidence)
-            read = steps.count * ((index == _SOFT) | (fit.evidence - handicap > rival))
+            read = steps.episodes * ((index == _SOFT) | (fit.evidence - handicap > rival))
             return fit, *soft_memory.sampled_path(sizes, fit.probs, steps, of, read, salt)
 
         def without() -> tuple:
@@ -187,7 +187,7 @@ def refit(
         leads = wins & (better | (best.fit.evidence == -jnp.inf))
         now = Population(
             jax.tree.map(lambda all_, own: all_.at[kind].set(own), now.members, member),
-            *choose(wins & (kind == SOFT), (path, steps.count), (now.path, now.covered)),
+            *choose(wins & (kind == SOFT), (path, steps.episodes), (now.path, now.covered)),
             now.refitted,
             jnp.where(leads & plain, kind, now.leader),
         )
@@ -196,7 +196,7 @@ def refit(
 
     order, jobs = places(jnp.stack(wanted), len(wanted))
     order = put(jnp.zeros(len(wanted), jnp.int32), order, jnp.arange(len(wanted)), "set")
-    start = old._replace(refitted=jnp.where(due, steps.count, old.refitted)), blank_model(sizes)
+    start = old._replace(refitted=jnp.where(due, steps.episodes, old.refitted)), blank_model(sizes)
     return jax.lax.fori_loop(0, jobs, lambda done, carry: job(order[done], *carry), start)
 
 
@@ -242,9 +242,11 @@ def _counted(search: Search, cells: Cells, of: Array) -> tuple[Fit, Array]:
         return put(counts, rows(of, start, sizes.chunk), 1.0)
 
     def stored(column: Array) -> Matrix:
-        return jnp.pad(column[: sizes.cells, 0], (0, np.prod(shape) - sizes.cells)).reshape(shape)
+        return jnp.pad(column[: sizes.cells, 0], (0, shape[0] * shape[1] - sizes.cells)).reshape(
+            shape
+        )
 
-    counts = in_chunks(steps.count, sizes.chunk, tally, jnp.zeros(sizes.cells))
+    counts = in_chunks(steps.episodes, sizes.chunk, tally, jnp.zeros(sizes.cells))
     counts = jnp.pad(counts, (0, sizes.actions + 1))[:, None]
     probs, evidence = scored(sizes, layout, counts)
     left_out = jnp.log((counts - 0.75).clip(TINY) / (totals(layout, counts) - 0.5).clip(TINY))

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from omle_jax.base.arrays import AnyArray
 from omle_jax.memory.arrays import at, uniform
 
 # A step is two words: the last symbol's code and the action; the new code, the reward's bin and
@@ -23,7 +24,7 @@ ANY, OFF = -1, -2
 MASK0, MASK1, MATCH0, MATCH1, OLD, TIMES, PLUS, READS = range(8)  # a rule's columns
 SIZE, WRAPS, WORD, SHIFT, BITS, RADIX = range(6)  # the last row's: its values, and its field
 
-Register = Int[Array, "*registers 7 8"]
+Register = Int[AnyArray, "*registers 7 8"]
 EMPTY = np.zeros((RULES + 1, 8), np.int32)
 EMPTY[:RULES, OLD], EMPTY[RULES, SIZE], EMPTY[RULES, RADIX] = OFF, 1, 1
 

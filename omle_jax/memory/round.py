@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from omle_jax.base.arrays import AnyArray
 from omle_jax.memory import optimism, schedule as schedules
 from omle_jax.memory.arrays import TINY, hashed, put, uniform
 from omle_jax.memory.branches import branches_of
@@ -96,11 +97,11 @@ class Decision(NamedTuple):
     """
 
     links: Links
-    probs: Float[Array, "2 N A"]
-    best: Int[Array, " N"]
-    counts: Int[Array, " 2"]
+    probs: Float[AnyArray, "2 N A"]
+    best: Int[AnyArray, " N"]
+    counts: Int[AnyArray, " 2"]
     reads_rewards: Any
-    states: Int[Array, "E L"]
+    states: Int[AnyArray, "E L"]
     metrics: dict[str, Any]
 
 
@@ -173,7 +174,7 @@ def decided(
 ) -> tuple[Decision, Memory]:
     """The policies of the next round, and their numbers of episodes, which may both be 0."""
     (model, steps, world, scale, trial, far), seed = fitted, hashed(memory.seed, 4)
-    count, sampled = steps.count.astype(float), settings.sampled & ~settings.last
+    count, sampled = steps.episodes.astype(float), settings.sampled & ~settings.last
     probs = jnp.where(sampled, _posterior_draw(model, seed), model.fit.probs)
     branches = branches_of(sizes, model._replace(fit=model.fit._replace(probs=probs)), steps)
     met = step_keys(sizes, model.registers, steps)
@@ -198,7 +199,7 @@ def decided(
     returns = pay[:, 1:] @ world.discount ** np.arange(sizes.length - 1, dtype=np.float32)
     counts, schedule = schedules.scheduled(
         rules, memory.schedule, plans, (trial, far, model.registers[model.trial]), returns,
-        steps.count, settings.growth * settings.played, beta > 0, seed,
+        steps.episodes, settings.growth * settings.played, beta > 0, seed,
     )  # fmt: skip
 
     allowed = world.allowed[graph.links.key % sizes.symbols]
@@ -217,7 +218,7 @@ def _metrics(sizes: Sizes, fitted: Fitted, plans: optimism.Plans, key: Array, hi
     """A round's columns, with values in the user's units. `key` is each step's sharp state."""
     model, steps, world, scale = fitted[:4]
     span = optimism.series(world.discount, world.horizon)
-    opening = ((steps.lengths > 0) * world.prices[steps.seen[:, 0]]).sum() / steps.count
+    opening = ((steps.lengths > 0) * world.prices[steps.seen[:, 0]]).sum() / steps.episodes
     promised = scale.shift * span + scale.unit * (opening + plans.greedy.promised)
     hope = jnp.clip(
         plans.optimistic.value - plans.greedy.value, 0, span * high - plans.greedy.promised

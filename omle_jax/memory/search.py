@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from omle_jax.memory import registers as sharp
 from omle_jax.memory.arrays import (
@@ -49,7 +49,7 @@ class Found(NamedTuple):
     registers: Register
     spare: Register
     trial: Int[Array, ""]
-    gain: Float[Array, ""]
+    gain: Any
 
 
 class Search(NamedTuple):
@@ -168,7 +168,7 @@ def searched(
             jnp.where(on_trial, index, found.trial),
             found.gain + jnp.where(earned, best.merit, 0),
         )
-        of = in_chunks(steps.count * accepted, sizes.chunk, descend, of)
+        of = in_chunks(steps.episodes * accepted, sizes.chunk, descend, of)
         tried, product = jnp.where(last, REGISTERS, tried + 1), product * values**accepted
         return index + accepted, tried, cells, of, found, product
 

@@ -99,7 +99,7 @@ def fitted(
 
     An iteration is EM's step, which is the natural gradient's, with momentum in the logits.
     """
-    played = np.arange(sizes.episodes) < steps.count
+    played = steps.episodes > np.arange(sizes.episodes)
     share = jnp.minimum(_SAMPLE / steps.lengths.sum(), 1)
     weights, rough, last = jnp.array([1, rules.sharing, 1]), iterations[0], sum(iterations)
 
@@ -154,7 +154,7 @@ def sampled_path(
     emission = jnp.concatenate([emission, jnp.ones_like(emission[:1])]) + TINY
     states, ahead = sizes.states, moves.reshape(-1, sizes.states).T
 
-    def forward(belief: Array, step: tuple) -> tuple:
+    def forward(belief: Array, step: Any) -> tuple[Array, Any]:
         cell, action, moved = step
         left = belief * at(emission, cell[:, REWARD])
         paid = left.sum(1, keepdims=True)
@@ -164,7 +164,7 @@ def sampled_path(
         new /= new.sum(1, keepdims=True)
         return new, (left, new, paid)
 
-    def backward(state: Array, step: tuple) -> tuple:
+    def backward(state: Array, step: Any) -> tuple[Array, Any]:
         left, action, moved, chance = step
         odds = left * jnp.where(moved[:, None], at(moves, action, state) + TINY, 1)
         running = odds @ np.tri(states, dtype=np.float32).T

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from omle_jax.base.arrays import AnyArray
 from omle_jax.memory.arrays import at, hashed, in_chunks, places, put, rows, with_rows
 from omle_jax.memory.registers import words_of
 from omle_jax.memory.sizes import REWARDS, Sizes
@@ -16,7 +17,7 @@ UNUSED = np.iinfo(np.int32).max
 
 
 class Log(NamedTuple):
-    """The first `count` episodes are real. Position t holds the step that led to observation t.
+    """The first `episodes` rows are real. Position t holds the step that led to observation t.
 
     Attributes:
         rewards: Less the price of the symbol, and before costs.
@@ -25,13 +26,13 @@ class Log(NamedTuple):
         masks: The actions that were allowed after each observation, if the environment says.
     """
 
-    seen: Int[Array, "E L"]
-    actions: Int[Array, "E L"]
-    rewards: Float[Array, "E L"]
-    lengths: Int[Array, " E"]
-    ended: Bool[Array, " E"]
-    count: Int[Array, ""]
-    masks: Bool[Array, "E L A"] | None = None
+    seen: Int[AnyArray, "E L"]
+    actions: Int[AnyArray, "E L"]
+    rewards: Float[AnyArray, "E L"]
+    lengths: Int[AnyArray, " E"]
+    ended: Bool[AnyArray, " E"]
+    episodes: Int[AnyArray, ""]
+    masks: Bool[AnyArray, "E L A"] | None = None
 
 
 class World(NamedTuple):
@@ -47,12 +48,12 @@ class World(NamedTuple):
         horizon: A large number in a continuing task.
     """
 
-    codes: Int[Array, " Y"]
-    fields: Int[Array, "F 4"]
-    masks: Int[Array, " K"]
-    allowed: Bool[Array, "Y A"]
-    prices: Float[Array, " Y"]
-    costs: Float[Array, " A"]
+    codes: Int[AnyArray, " Y"]
+    fields: Int[AnyArray, "F 4"]
+    masks: Int[AnyArray, " K"]
+    allowed: Bool[AnyArray, "Y A"]
+    prices: Float[AnyArray, " Y"]
+    costs: Float[AnyArray, " A"]
     highest: Any
     horizon: Any
     discount: Any
@@ -73,7 +74,7 @@ class Steps(NamedTuple):
     pay: Float[Array, "E L"]
     words: Int[Array, "E L 2"]
     lengths: Int[Array, " E"]
-    count: Int[Array, ""]
+    episodes: Int[Array, ""]
 
 
 class Scale(NamedTuple):
@@ -86,7 +87,7 @@ class Scale(NamedTuple):
 
 
 class Vocabulary(NamedTuple):
-    """What the first `count` episodes have shown.
+    """What the first `episodes` have shown.
 
     Attributes:
         rewards: The centres of the bins, in the order met; inf for those not in use.
@@ -95,11 +96,11 @@ class Vocabulary(NamedTuple):
         endings: A hash of the symbols that are taken to end an episode.
     """
 
-    rewards: Float[Array, " R"]
+    rewards: Float[AnyArray, " R"]
     width: Any
-    edges: Int[Array, " X"]
+    edges: Int[AnyArray, " X"]
     endings: Any
-    count: Any
+    episodes: Any
 
 
 def first_vocabulary(sizes: Sizes) -> Vocabulary:
@@ -110,7 +111,7 @@ def first_vocabulary(sizes: Sizes) -> Vocabulary:
 
 def inside(steps: Steps | Log) -> Bool[Array, "E L"]:
     """The positions that hold an observation."""
-    return np.arange(steps.seen.shape[1], dtype=np.int32)[None] < steps.lengths[:, None]
+    return steps.lengths[:, None] > np.arange(steps.seen.shape[1], dtype=np.int32)[None]
 
 
 def going(steps: Steps) -> Bool[Array, "E L"]:
@@ -161,18 +162,18 @@ def read(sizes: Sizes, log: Log, world: World, old: Vocabulary) -> tuple[Steps, 
         distances = jnp.abs(rows(log.rewards, start, sizes.chunk)[..., None] - centres[None, None])
         return with_rows(bins, start, distances.argmin(-1))
 
-    bins = acted * in_chunks(log.count, sizes.chunk, binned, jnp.zeros_like(log.seen))
+    bins = acted * in_chunks(log.episodes, sizes.chunk, binned, jnp.zeros_like(log.seen))
     actions, codes = jnp.where(position > 0, log.actions, sizes.actions), at(world.codes, log.seen)
     changed = (before(log.seen) != log.seen) | (position == 0)
     words = words_of(before(codes), actions, codes, bins, changed)
     pay = acted * (unpriced + ended * price - shift) / unit
-    steps = Steps(log.seen, actions, bins + REWARDS * ended, pay, words, log.lengths, log.count)
+    steps = Steps(log.seen, actions, bins + REWARDS * ended, pay, words, log.lengths, log.episodes)
 
     mark = (endings * hashed(np.arange(1, sizes.symbols + 1), 0)).sum(dtype=jnp.uint32)
     valid = (mark == old.endings) & ((width == 0) | (centres == old.rewards).all())
-    edges = _with_edges(sizes, jnp.where(valid, old.edges, UNUSED), steps, old.count * valid)
+    edges = _with_edges(sizes, jnp.where(valid, old.edges, UNUSED), steps, old.episodes * valid)
     scale = Scale(shift, unit, (low - shift) / unit, (high - shift) / unit)
-    return steps, scale, Vocabulary(centres, width, edges, mark, log.count)
+    return steps, scale, Vocabulary(centres, width, edges, mark, log.episodes)
 
 
 def informed(world: World, log: Log, scale: Scale, vocabulary: Vocabulary) -> World:
@@ -207,7 +208,7 @@ def _with_rewards(sizes: Sizes, old: Vocabulary, log: Log, acted: Array) -> tupl
 
         return jax.lax.while_loop(lambda state: state[2], farthest, (*bins, True))[:2]
 
-    return in_chunks(log.count, sizes.chunk, add, (old.rewards, old.width), old.count)
+    return in_chunks(log.episodes, sizes.chunk, add, (old.rewards, old.width), old.episodes)
 
 
 def _with_edges(sizes: Sizes, edges: Array, steps: Steps, known: Array) -> Array:
@@ -220,4 +221,4 @@ def _with_edges(sizes: Sizes, edges: Array, steps: Steps, known: Array) -> Array
         new = (jnp.diff(keys, prepend=-1) > 0) & (keys < UNUSED)
         return put(jnp.full_like(edges, UNUSED), places(new, len(edges))[0], keys, "set")
 
-    return in_chunks(steps.count, sizes.chunk, add, edges, known)
+    return in_chunks(steps.episodes, sizes.chunk, add, edges, known)

@@ -101,7 +101,8 @@ def noise_parts(
     `actions` and `outcomes` are `[N, L]`, those of the step that led to each observation.
     """
     time = np.arange(parts.shape[1])[None]
-    inside, noise = time < lengths[:, None], []
+    inside = time < lengths[:, None]
+    noise: list[int] = []
     for index in range(parts.shape[2]):
         own = parts[..., index]
         others = np.delete(parts, [*noise, index], 2).reshape(own.size, -1)

@@ -90,7 +90,7 @@ def estimated(
 def scored(sizes: Sizes, layout: Layout, counts: Matrix) -> tuple[Matrix, Array]:
     """The probabilities and the log evidence, with the best weight for each channel's prior."""
 
-    def attempt(kept: tuple[Matrix, Array], weight: Array) -> tuple[Any, None]:
+    def attempt(kept: tuple[Matrix, Array], weight: Any) -> tuple[Any, None]:
         probs, evidence = estimated(sizes, layout, counts, jnp.full(3, weight))
         evidence -= 0.3 * jnp.abs(jnp.log(weight / CONCENTRATION))
         better = at(evidence > kept[1], layout.channel)[:, None]
