@@ -163,7 +163,9 @@ def refit(
             fit = _fitted(search, cells, of, start, effort.thorough, salt)
             rival = jnp.where(kind == SOFT, member.evidence, best.fit.evidence)
             read = steps.episodes * ((index == _SOFT) | (fit.evidence - handicap > rival))
-            return fit, *soft_memory.sampled_path(sizes, fit.probs, steps, of, read, salt)
+            return fit, *soft_memory.sampled_path(
+                sizes, fit.probs, found.registers, steps, of, read, salt
+            )
 
         def without() -> tuple:
             fit, paid = _counted(search, cells, of)

@@ -15,8 +15,9 @@ from omle_jax.inference import passes, sharding
 from omle_jax.inference.encoding import Coded
 from omle_jax.inference.tables import Channel, Tables
 from omle_jax.memory.arrays import TINY, at, hashed, in_chunks, put, rows, uniform, with_rows
+from omle_jax.memory.registers import Register, remembered
 from omle_jax.memory.rules import Rules
-from omle_jax.memory.sizes import Sizes
+from omle_jax.memory.sizes import REGISTERS, Sizes
 from omle_jax.memory.steps import REWARD, SEEN, Steps, before, going, inside
 from omle_jax.memory.tables import Layout, Matrix, estimated, split_tables, totals
 
@@ -144,7 +145,13 @@ def path_counts(sizes: Sizes, steps: Steps, of: Array, path: Array, count: Array
 
 
 def sampled_path(
-    sizes: Sizes, probs: Matrix, steps: Steps, of: Array, count: Array, seed: Array
+    sizes: Sizes,
+    probs: Matrix,
+    registers: Register,
+    steps: Steps,
+    of: Array,
+    count: Array,
+    seed: Array,
 ) -> tuple[Int[Array, "E L"], Beliefs]:
     """A draw of every step's state given its episode, and a sample of the distinct beliefs.
 
@@ -183,7 +190,8 @@ def sampled_path(
         )
         chances, end = uniform(seed, start, sizes.length, sizes.chunk), 0 * inputs[1][0]
         drawn = jax.lax.scan(backward, end, (*later, chances), reverse=True)[1]
-        sample = _with_beliefs(sizes, carry[1], own, beliefs, start, seed)
+        held = hashed(remembered(registers, own.words), np.arange(REGISTERS)[None, None]).sum(-1)
+        sample = _with_beliefs(sizes, carry[1], own, held, beliefs, start, seed)
         sample = sample._replace(paid=sample.paid + jnp.log(paid).sum())
         return with_rows(carry[0], start, drawn.T), sample
 
@@ -195,11 +203,16 @@ def _with_beliefs(
     sizes: Sizes,
     old: Beliefs,
     steps: Steps,
+    held: Array,
     beliefs: Float[Array, "L chunk S"],
     start: Array,
     seed: Array,
 ) -> Beliefs:
-    """The sample with a chunk's beliefs. Those alike on a coarse or a fine grid share a bucket."""
+    """The sample with a chunk's beliefs.
+
+    Those alike on a coarse or a fine grid share a bucket, if their symbols agree and so do the
+    registers' values, which `held` is a hash of.
+    """
     length, buckets = sizes.length, len(old.hits)
     taken = jnp.where(inside(steps), steps.actions, -1).T[1:].ravel()
     taken = (taken[None] == np.arange(sizes.actions)[:, None]).astype(jnp.float32)
@@ -209,7 +222,7 @@ def _with_beliefs(
     grid = jnp.where(uniform(seed, start + 1, length, sizes.chunk, 1) < 0.5, 10, 3.2)
     scramble = (hashed(seed, np.arange(sizes.states)) >> 20).astype(jnp.float32)
     code = (jnp.round(jnp.sqrt(beliefs) * grid) @ scramble).astype(jnp.int32)
-    bucket = (hashed(code, steps.seen.T) % buckets).astype(jnp.int32)
+    bucket = (hashed(hashed(code, held.T), steps.seen.T) % buckets).astype(jnp.int32)
     time = np.arange(length, dtype=np.int32)[:, None]
     bucket = jnp.where(time < steps.lengths[None] - 1, bucket, buckets)
     where = (start + jnp.arange(sizes.chunk)[None]) * length + time
