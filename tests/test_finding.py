@@ -1,6 +1,7 @@
 """Learning without `states`. Most problems here share one compiled size."""
 
 import math
+from unittest import mock
 
 import gymnasium
 import jax
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 
 import omle_jax as om
+from omle_jax.base.arrays import replaced
+from omle_jax.learners import finding
 from omle_jax.storage.states import decode_state, encode_state
 
 KEY = jax.random.key(0)
@@ -29,7 +32,7 @@ def given(learner, model, episodes):
     """The learner's state after some uniform episodes."""
     task = om.Task(
         observations=model.spaces.observations, actions=model.spaces.actions,
-        horizon=model.horizon, reward=model.reward, first_seen=model.first_seen,
+        horizon=model.horizon, reward=model.reward, first_seen=model.first_seen, episodes=episodes,
     )  # fmt: skip
     return learner.observe(learner.init(task, key=KEY), wandering(model, episodes))
 
@@ -78,7 +81,7 @@ def test_a_maze_is_solved_by_a_small_policy_within_the_radius(maze_run):
     assert maze_run.value == pytest.approx(4) and maze_run.status is None
     assert maze_run.policy.horizon == math.inf
     assert (history["gap"] <= history["beta"]).all() and history["gap"].max() > 0.5
-    assert history["states"][0] < 9 <= history["states"][-1]
+    assert history["states"][0] <= len(MAZE.spaces.observations) < history["states"][-1]
 
 
 def test_the_model_is_small_reads_the_episodes_and_keeps_its_promise(maze_run):
@@ -168,7 +171,7 @@ def test_a_policy_reads_rewards_where_only_they_tell():
         [[0, 1, 1]] * 200, np.c_[0 * arms[1], arms[1]], rewards=rewards
     )
     learner = om.learners.Greedy()
-    state = learner.init(om.Task(observations=2, actions=2, horizon=2), key=KEY)
+    state = learner.init(om.Task(observations=2, actions=2, horizon=2, episodes=200), key=KEY)
     policy = learner.recommend(learner.observe(state, data)).policy
     node = policy.act(policy.start(), 0)[1]
     assert [policy.act(node, 1, reward=paid)[0] for paid in (2, 3)] == [0, 1]
@@ -265,6 +268,27 @@ def test_the_status_says_when_nothing_was_paid_or_a_promise_is_untested():
     assert "paid the same" in om.learn(unpaid, om.OMLE(), episodes=3, key=KEY).status
     learner = om.learners.Greedy()
     assert "not yet borne out" in learner.recommend(given(learner, chain(4), 100)).status
+
+
+def test_a_promise_is_not_checked_against_the_earliest_episodes():
+    learner, bandit = om.learners.Greedy(), chain(2)
+    right = om.Policy.from_actions(bandit.spaces, [1] * 3)
+    state = learner.observe(
+        given(learner, bandit, 100), om.simulate(bandit, right, episodes=200, key=KEY)
+    )
+    assert learner.recommend(replaced(state, bold=((100, 300),))).status is None
+
+
+def test_only_episodes_that_came_at_once_get_further_searches():
+    def searches(state):
+        with mock.patch.object(finding, "_refitted", wraps=finding._refitted) as refitted:
+            return learner.propose(state)[1], refitted.call_count
+
+    learner = om.learners.Greedy()
+    state, first = searches(given(learner, MAZE, 64))
+    # The arrays are taken to have been smaller, so the memory moves.
+    moved = replaced(state, sizes=state.sizes._replace(states=8))
+    assert first == 5 and searches(state)[1] == searches(moved)[1] == 1
 
 
 def test_a_saved_state_goes_on_as_it_would_have_in_float64_too():

@@ -121,12 +121,11 @@ def _round(learner: Any, state: State, refits: int, last: bool) -> tuple[found.A
     count, rules = len(data), learner.memory_rules
     settings = learner.settings(task, count, count - task.earlier, last, thorough=refits > 1)
     # Episodes that came all at once get the searches that their rounds would have had.
-    unread = count // max(int(memory.vocabulary.episodes), 4)
+    known = 0 if state.memory is None else int(state.memory.vocabulary.episodes)
     log, world = jax.device_put((log, world))
-    for _ in range((unread // 2).bit_length()):
-        memory = _refitted(
-            sizes, rules, log, world, memory, settings._replace(last=np.True_, thorough=np.True_)
-        )[1]
+    catching_up = settings._replace(last=np.True_, thorough=np.True_)
+    for _ in range((count // max(known, 4) // 2).bit_length()):
+        memory = _refitted(sizes, rules, log, world, memory, catching_up)[1]
     for _ in range(refits):
         fitted, memory = _refitted(sizes, rules, log, world, memory, settings)
     decision, memory = jax.device_get(_decided(sizes, rules, fitted, memory, settings))

@@ -202,15 +202,14 @@ def _status(answer: Answer, policy: Policy, model: POMDP | None, bold: tuple) ->
         )
     if task.continuing:
         return None
-    # Episodes that were played for their reward test what the model promises.
-    plain = np.ones(len(data), bool)
+    # Episodes that were played for their reward test what the model promises, if any are recent.
+    plain = np.arange(len(data)) >= len(data) // 2
     for span in bold:
         plain[slice(*span)] = False
     recent = (returns[plain] if plain.sum() > _RECENT // 5 else returns)[-_RECENT:]
     promised, earned = host_value(model, policy), recent.mean()
-    if promised - earned > 0.1 * np.ptp(returns) + 2 * recent.std() / np.sqrt(
-        len(recent)
-    ) + 1e-5 * abs(earned):
+    chance = 2 * recent.std() / np.sqrt(len(recent)) + 1e-5 * abs(earned)
+    if promised - earned > 0.1 * np.ptp(returns) + chance:
         return (
             f"the model values the policy at {promised:.3g}, but the latest episodes earned "
             f"{earned:.3g}, so that is not yet borne out; play more episodes"
