@@ -1,4 +1,7 @@
+import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -15,6 +18,25 @@ if sys.version_info < (3, 15):  # where the hook of jaxtyping 0.3 does not work
     install_import_hook([f"omle_jax.{name}" for name in KERNELS], "beartype.beartype")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_configure(config):
+    """Compiling is most of the tests' time. So XLA optimises little, and all processes share what
+    they compile. The workers and the scripts that tests start inherit both settings."""
+    if hasattr(config, "workerinput"):
+        return
+    cache = tempfile.mkdtemp()
+    config.add_cleanup(lambda: shutil.rmtree(cache))
+    # With a limit on its size, JAX locks the cache while it writes.
+    settings = {"jax_compilation_cache_dir": cache, "jax_compilation_cache_max_size": 2**32}
+    for name, value in settings.items():
+        if name.upper() not in os.environ:
+            os.environ[name.upper()] = str(value)
+            jax.config.update(name, value)
+    flags = "--xla_backend_optimization_level=0 "
+    if jax.__version_info__ < (0, 11):
+        flags += "--xla_cpu_use_fusion_emitters=false "
+    os.environ["XLA_FLAGS"] = flags + os.environ.get("XLA_FLAGS", "")
 
 
 @pytest.fixture

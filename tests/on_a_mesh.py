@@ -37,12 +37,24 @@ def trained():
     seeds = jax.make_mesh((4,), ("seeds",))
     keys = jax.device_put(jax.random.split(key, 4), jax.NamedSharding(seeds, jax.P("seeds")))
     values = jax.vmap(lambda key: om.train(lock, learner, episodes=30, key=key))(keys).value
-    one = om.train(lock, om.learners.Greedy(**settings), episodes=61, key=key, mesh=mesh).value
+    one = om.train(lock, learner, episodes=61, key=key, mesh=mesh).value
     return {"trained": [*values.tolist(), float(one)], "devices": len(values.addressable_shards)}
 
 
-settings = {"states": 2, "stationary": False, "growth": 0.5}
-learner = om.OMLE(**settings)
+def found():
+    """Soft states of a noisy world, from episodes of which each process has a share."""
+    tiger, finder = om.problems.tiger(), om.learners.Greedy()
+    log = om.simulate(tiger, om.Policy.uniform(tiger.spaces, tiger.horizon), episodes=400, key=key)
+    task = om.Task(
+        observations=tiger.spaces.observations, actions=tiger.spaces.actions, horizon=10,
+        first_seen=tiger.first_seen, episodes=200, mesh=mesh,
+    )  # fmt: skip
+    own = log[:150] if jax.process_index() == 0 else log[150:]
+    best = finder.preview(finder.observe(finder.init(task, key=key), own))
+    return {"states": best.model.states, "found": float(om.evaluate(tiger, best.policy))}
+
+
+learner = om.OMLE(states=2, stationary=False, growth=0.5)
 run = om.learn(lock, learner, episodes=30, key=key, mesh=mesh)
 pooled = run.history[-1]["log_likelihood"]
 print(
@@ -52,7 +64,7 @@ print(
             "alone": fitted(data, None),
             "value": run.value,
             "pooled": pooled,
-            **({} if together else trained()),
+            **(found() if together else trained()),
         }
     )
 )

@@ -39,7 +39,7 @@ def test_two_processes_with_a_share_each_match_one():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
     first, second = results([port, "0"], [port, "1"])
-    assert first == second
+    assert first == second and 2 <= first["states"] <= 5 and first["found"] > 0
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
