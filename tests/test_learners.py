@@ -128,6 +128,16 @@ def test_multi_step_omle_learns_more_states_than_observations():
     assert om.evaluate(problem, best.policy) >= floor + 0.9 * (optimum - floor)
 
 
+def test_a_continuing_task_gives_a_policy_for_ever():
+    tiger, settings = om.problems.tiger(discount=0.95), {"horizon": np.inf, "key": KEY}
+    log = om.simulate(tiger, None, horizon=5000, episodes=1, key=KEY)
+    run = om.learn(tiger, om.learners.Greedy(states=2), steps=300, data=log, **settings)
+    assert run.policy.default_horizon == np.inf and run.model.horizon is None and run.value > 15
+    assert run.history[-1]["value"] > 10 and run.data.steps.tolist() == [100] * 3
+    with pytest.raises(ValueError, match="stationary=False"):
+        om.learn(tiger, om.OMLE(states=2, stationary=False), steps=300, **settings)
+
+
 def test_an_environment_that_ends_early():
     lake = {"desc": ["SF", "HG"], "is_slippery": False}
     env = pytest.importorskip("gymnasium").make("FrozenLake-v1", **lake)

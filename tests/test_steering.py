@@ -17,6 +17,7 @@ from test_gymnasium import Countdown, Echo, Rooms, Strict, room_of
 from test_simulation import two_channels
 
 import omle_jax as om
+from omle_jax.base.arrays import replaced
 from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON
 from omle_jax.model.core import binned
 from omle_jax.storage import folder
@@ -287,6 +288,17 @@ def test_a_continuing_task_is_never_reset_and_each_policy_catches_up(kind, tmp_p
         assert resumed.data.steps.sum() == 850 and resumed.data.observations[3, 0] == 0
     else:
         assert_same_run(resumed, run)
+
+
+def test_a_policy_planned_for_one_stretch_starts_afresh_in_each():
+    class Afresh(Alternating):
+        def propose(self, state):
+            policy = self.recommend(state).policy
+            latched = replaced(policy, successor=0 * policy.successor + 1, planned_for=100)
+            return om.learners.Proposal([latched], [3]), state
+
+    actions = om.learn(ring("model"), Afresh(), steps=300, **FOR_EVER).data.actions
+    assert not actions[:, 0].any() and actions[:, 1:].all()
 
 
 def test_a_continuing_task_is_reset_when_it_ends():

@@ -50,12 +50,14 @@ class Lanes:
 
     Attributes:
         count: The number of lanes.
+        first_seen: Whether `reset` shows anything.
         found: The observations met so far, if they are found as they come.
         simulated: Whether the seeds decide all that happens, and `now` holds the whole state.
         now: The last outcome of a simulated environment.
     """
 
     count: int = 1
+    first_seen: bool
     found: Numbering | None = None
     simulated: bool = True
     now: Any = None
@@ -118,7 +120,7 @@ class ModelLane(Lanes):
         self, model: POMDP, spaces: Spaces, bins: Spaces | None = None, covariates: Any = ()
     ) -> None:
         self._env, self._listed, self._own, self._bins = ModelEnv(model), spaces, model.spaces, bins
-        self._covariates = iter(covariates)
+        self._covariates, self.first_seen = iter(covariates), model.first_seen
         self.outcomes: list[Outcome] | None = None
         if spaces.open_observations:
             self.found = Numbering((0,) * len(model.spaces.channels or ()))
@@ -165,6 +167,7 @@ class JaxLanes(Lanes):
 
     def __init__(self, env: JaxEnv, count: int) -> None:
         self._env, self._listed, self.count = env, env.spaces, count
+        self.first_seen = env.first_seen
 
     def reset(self, seed: int) -> list[Step]:
         self.reseed(seed)

@@ -200,6 +200,7 @@ class Player:
         seed, first = int.from_bytes(seed_of(key).tobytes()) << 64, self.played
         traces: list[Trace] = []
         node, unread = None, list(self._recent)
+        afresh = getattr(who, "planned_for", None) == STRETCH
         try:
             # Each lane gives one episode per wave. Taking episodes in the order in which they
             # finish would favour short ones.
@@ -211,7 +212,8 @@ class Player:
                 if not endless:
                     self._play_wave(wave, actor, rng, self._horizon, math.inf)
                     continue
-                node = wave[0].node = actor.after(unread, node, rng) if self._recent else None
+                remembers = self._recent and not afresh
+                node = wave[0].node = actor.after(unread, node, rng) if remembers else None
                 self._play_wave(wave, actor, rng, int(min(STRETCH, steps)), deadline)
                 steps, unread = steps - len(wave[0].actions), wave
         finally:
@@ -260,6 +262,9 @@ class Player:
         outcomes = self._last if self._recent else lanes.reset(seed)
         for trace, outcome in zip(wave, outcomes, strict=False):
             self._record_observation(trace, outcome[0], not self._recent)
+            if not lanes.first_seen:
+                # A stretch begins as an episode does, so that the environment's models read it.
+                trace.observations[0] = -1
         live, actions = list(enumerate(wave)), [-1] * lanes.count
         for step in range(length):
             for lane, trace in live:

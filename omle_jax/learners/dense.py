@@ -20,7 +20,7 @@ from omle_jax.learners.open_tasks import in_symbols, widened
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.model.core import emitting
 from omle_jax.model.dynamics import mixed
-from omle_jax.model.policy import Policy, then_uniform
+from omle_jax.model.policy import Policy, repeated, then_uniform
 from omle_jax.model.task import Task, episode_returns
 from omle_jax.planning.point_based import as_policy
 from omle_jax.planning.solver import sized_plan
@@ -51,6 +51,8 @@ class State(eqx.Module):
 def init(learner: Any, task: Task, key: jax.Array) -> State:
     """The state before any episode."""
     task = replaced(task, mesh=sharding.checked_mesh(task.mesh))
+    if task.continuing and (not learner.stationary or getattr(learner, "mixture", False)):
+        raise ValueError("a continuing task allows neither stationary=False nor mixture=True")
     if not (task.spaces.open_observations or task.spaces.open_rewards):
         learner.models(task)
     elif sharding.spans_processes(task.mesh):
@@ -72,7 +74,8 @@ def offer(learner: Any, state: State) -> tuple[Proposal, State, np.ndarray]:
     assert data is not None
     family, objective, decision, state = _decided(learner, state, exploring=True)
     policy = as_policy(decision.policy, emitting(family.template, family.rewards).spaces)
-    policies = [then_uniform(policy, steps) for steps in learner.switches(task.horizon)]
+    policies = [then_uniform(policy, steps) for steps in learner.switches(task.longest)]
+    policies = [repeated(own) if task.continuing else own for own in policies]
     returns = objective.in_mapped_units(episode_returns(task, data))
     size = learner.round_size(decision.values, returns, len(returns))
     each = max(1, sharding.largest(task.mesh, int(size))[0] // len(policies))
@@ -102,6 +105,7 @@ def recommend(learner: Any, state: State) -> Recommendation:
         family, objective, decision, state = _decided(learner, state, exploring=False)
     if state.memory is None or not np.isfinite(state.memory.fits.objective[0]):
         raise unusable(family)
+    objective = replaced(objective, horizon=state.task.horizon)
     models = [objective.task(family.seen(p)) for p in (decision.parameters, decision.smoothed)]
     policy = sized_plan(mixed(models, [1 - rounds.LAST_HEDGE, rounds.LAST_HEDGE])).policy
     return Recommendation(policy, objective.task(public_model(family, decision.parameters)))
@@ -128,7 +132,7 @@ def _inputs(learner: Any, state: State) -> tuple[Family, Objective, rounds.Memor
     task, (family, objective) = state.task, state.models or learner.models(state.task)
     model = emitting(family.template, family.rewards)
     distinct = merge_equal(encode(in_symbols(task, state.data), model))
-    batch = make_batch(*distinct, mesh=task.mesh, width=task.horizon)
+    batch = make_batch(*distinct, mesh=task.mesh, width=task.longest)
     return family, objective, state.memory or rounds.first_memory(family, state.key_bits), batch
 
 

@@ -34,7 +34,7 @@ def adopted(data: Any, environment: Environment) -> Episodes:
         return part
 
     seen = cut(_observations(data, environment), -1, 1)
-    if not (task.first_seen or task.continuing):
+    if not task.first_seen:
         seen[:, 0] = -1
     actions = _matched("action", cut(data.actions, -1), data.spaces.actions, spaces.actions)
     rewards = _rewards(

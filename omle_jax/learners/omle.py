@@ -134,7 +134,7 @@ class OMLE(LikelihoodLearner):
         if not isinstance(self.beta, str):
             return self.beta
         s, a, o = family.template.states, len(task.spaces.actions), task.spaces.symbols
-        h, k = task.horizon + 1, task.episodes or episodes
+        h, k = task.longest + 1, task.episodes or episodes
         inside, outside = (k, k) if self.window == 1 else (1, k * h)
         size = h * (s * s * a + s * o)
         return size * math.log(s * a * o * h * inside) + math.log(outside / _FAILURE_PROBABILITY)

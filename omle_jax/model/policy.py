@@ -407,6 +407,20 @@ def then_uniform(policy: Policy, steps: int) -> Policy:
     return replaced(policy, action_probs=probs)
 
 
+def repeated(policy: Policy) -> Policy:
+    """A policy in layers as one with cycles, which starts again each time that it has run out."""
+    layers, nodes, actions = policy.action_probs.shape
+    first = nodes * np.arange(1, layers, dtype=np.int32).reshape(-1, 1, 1, 1, 1)
+    again = np.broadcast_to(policy.opening[0][:, None], (1, *policy.successor.shape[1:]))
+    successor = np.concatenate([policy.successor + first, again])
+    return replaced(
+        policy,
+        action_probs=policy.action_probs.reshape(1, -1, actions),
+        successor=successor.reshape(1, -1, *successor.shape[2:]),
+        planned_for=layers,
+    )
+
+
 def _checked(spaces: Any) -> Spaces:
     if not isinstance(spaces, Spaces):
         raise ValueError(f"expected a model's or a task's .spaces, not a {type(spaces).__name__}")
