@@ -26,7 +26,7 @@ import tasks
 import omle_jax as om
 from omle_jax.model.core import as_learner_sees
 
-FIRST_SEED = 3000  # the defaults were tuned on seeds below 200
+FIRST_SEED = 4000  # the defaults were tuned on lower seeds
 PUBLIC = {"tmaze5": 500, "light_maze": 500} | dict.fromkeys(
     ["cheese.95", "shuttle.95", "paint.95", "network", "4x3.95"], 300
 )
@@ -158,10 +158,11 @@ def measure(name, scale, episodes, seed, seconds):
         run, result["refused"] = error.run, str(error)
     result["seconds"] = time.process_time() - began - watched.seconds
     score = scale.of_returns([run.value]) if scale.exact else scale.of_policy(run.policy, 300)
+    regret = float(run.history["regret"][-1]) if scale.exact else None
+    returns = [scale.high - regret / len(run.data)] if scale.exact else run.data.rewards.sum(1)
     return result | {
         "episodes": len(run.data), "score": score, "solved": score >= scale.solved,
-        "learning": scale.of_returns(run.data.rewards.sum(1)),
-        "regret": float(run.history["regret"][-1]) if scale.exact else None,
+        "learning": scale.of_returns(returns), "regret": regret,
         "states": run.model.states if run.model else 0, "status": run.status,
         "true_states": len(scale.world.initial) if hasattr(scale, "world") else None,
         "process_peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,

@@ -30,7 +30,7 @@ SETTINGS = {
     "thorough": (1e-3, 0.02, 32, 256, 10),
 }
 BUDGETS = dict(zip(finding.AGAINST_PPO, (20_000, 5_000, 10_000), strict=True))
-COPIES = 8
+COPIES, FIRST_SEED = 8, 3000
 
 
 def environment(scale):
@@ -87,7 +87,7 @@ def best_setting(runs):
     def rank(run):
         return needed([run])[0], -np.mean([score for _, score in run["curve"][-3:]])
 
-    return min((run for run in runs if run["seed"] == finding.FIRST_SEED), key=rank)["setting"]
+    return min((run for run in runs if run["seed"] == FIRST_SEED), key=rank)["setting"]
 
 
 def report(out):
@@ -122,11 +122,11 @@ def main():
     parser.add_argument("--out", type=Path, default=records.RESULTS)
     options = parser.parse_args()
     known, path = finding.cases(options.models), options.out / "ppo.jsonl"
-    for seed in range(finding.FIRST_SEED, finding.FIRST_SEED + options.seeds):
+    for seed in range(FIRST_SEED, FIRST_SEED + options.seeds):
         for name in options.problems:
             runs = [run for run in records.read(path) if run["problem"] == name]
             scale, episodes = known[name][0](seed), options.episodes or BUDGETS[name]
-            for setting in SETTINGS if seed == finding.FIRST_SEED else [best_setting(runs)]:
+            for setting in SETTINGS if seed == FIRST_SEED else [best_setting(runs)]:
                 if (setting, seed) not in {(run["setting"], run["seed"]) for run in runs}:
                     records.append(path, measure(name, scale, setting, episodes, seed))
     report(options.out)

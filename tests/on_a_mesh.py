@@ -50,7 +50,7 @@ def found():
         first_seen=tiger.first_seen, episodes=200, mesh=mesh,
     )  # fmt: skip
     own = log[:150] if jax.process_index() == 0 else log[150:]
-    best = finder.preview(finder.observe(finder.init(task, key=key), own))
+    best = finder.recommend(finder.observe(finder.init(task, key=key), own))
     return {"states": best.model.states, "found": float(om.evaluate(tiger, best.policy))}
 
 

@@ -119,6 +119,29 @@ def test_only_optimism_finds_the_far_reward():
     assert value(om.OMLE(beta=0)) == pytest.approx(14 * 0.0625)
 
 
+def test_an_untried_action_is_sought_though_every_step_there_pays_the_least():
+    # Going back is free and ends the episode.
+    place = np.arange(16)
+    moves, paid = np.eye(16)[[0 * place + 15, np.minimum(place + 1, 15)]], np.zeros((2, 16))
+    paid[1], paid[1, 14] = -0.01, 1
+    model = om.POMDP(
+        np.eye(16)[0], moves, np.eye(16), horizon=15, hidden_reward=paid, terminal=[15]
+    )
+    assert om.learn(model, om.OMLE(), episodes=50, key=KEY).value == pytest.approx(0.86)
+
+
+def test_the_search_is_thorough_before_the_end_and_a_recommendation_tries_nothing_new():
+    learner, refitted = om.learners.Greedy(), []
+    state = given(learner, MAZE, 30)
+    state = replaced(state, task=replaced(state.task, episodes=100))
+    for count in 30, 6, 4, 11, 19:
+        state = learner.propose(learner.observe(state, wandering(MAZE, count)))[1]
+        refitted.append(int(state.memory.population.refitted))
+    assert refitted == [60, 66, 66, 81, 81]
+    state = finding._round(learner, learner.observe(state, wandering(MAZE, 20)), last=True)[1]
+    assert state.memory.population.refitted == 81
+
+
 def test_the_unit_and_offset_of_rewards_change_nothing():
     one, other = (
         om.learn(model, om.OMLE(), episodes=12, key=KEY).data.actions
@@ -274,9 +297,9 @@ def test_a_promise_is_not_checked_against_the_earliest_episodes():
     learner, bandit = om.learners.Greedy(), chain(2)
     right = om.Policy.from_actions(bandit.spaces, [1] * 3)
     state = learner.observe(
-        given(learner, bandit, 100), om.simulate(bandit, right, episodes=200, key=KEY)
+        given(learner, bandit, 60), om.simulate(bandit, right, episodes=120, key=KEY)
     )
-    assert learner.recommend(replaced(state, bold=((100, 300),))).status is None
+    assert learner.recommend(replaced(state, bold=((60, 180),))).status is None
 
 
 def test_only_episodes_that_came_at_once_get_further_searches():
@@ -305,6 +328,14 @@ def test_a_continuing_task_is_learned_in_one_episode():
     run = om.learn(chain(5), om.OMLE(), horizon=math.inf, discount=0.9, steps=1500, key=KEY)
     assert run.value == pytest.approx(0.9**4 / 0.1, rel=1e-4)
     assert run.policy.default_horizon == math.inf
+
+
+def test_a_continuing_task_does_not_take_its_one_hidden_start_for_the_rule():
+    tiger = om.problems.tiger(discount=0.95)
+    log = om.simulate(tiger, None, horizon=5000, episodes=1, key=KEY)
+    run = om.learn(tiger, om.OMLE(), horizon=math.inf, steps=500, data=log, key=KEY)
+    assert run.policy.act(run.policy.start(), None)[0] == "listen" and run.value > 0
+    assert np.isfinite([om.log_likelihood(model, run.data) for model in (run.model, tiger)]).all()
 
 
 @pytest.mark.parametrize(

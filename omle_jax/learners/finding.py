@@ -75,14 +75,19 @@ def propose(learner: Any, state: State) -> tuple[Proposal, State]:
     task = state.task
     if state.data is None:
         return Proposal([Policy.uniform(task.spaces, task.horizon)], [1], {"states": 1}), state
-    answer, state = _round(learner, state, refits=1, last=False)
+    answer, state = _round(learner, state, last=False)
     while not answer.decision.counts.any():
-        answer, state = _round(learner, state, refits=1, last=False)
+        answer, state = _round(learner, state, last=False)
     decision, count = answer.decision, len(answer.data)
     metrics = {name: decision.metrics[name].item() for name in learner.columns}
     # Each process plays its share.
     counts = -(-decision.counts // _processes(task))
-    policies = found.playing(answer, decision.probs[counts > 0])
+    # The fit reads each stretch as an episode. A policy that remembered earlier ones could stay in
+    # nodes that get no data, and never test what it hopes for.
+    policies = [
+        replaced(policy, planned_for=task.longest)
+        for policy in found.playing(answer, decision.probs[counts > 0])
+    ]
     if counts[0]:
         state = replaced(state, bold=(*state.bold[-100:], (count, count + int(counts[0]))))
     return Proposal(policies, counts[counts > 0].tolist(), metrics), state
@@ -103,31 +108,24 @@ def observe(learner: Any, state: State, episodes: Episodes) -> State:
 
 
 def recommend(learner: Any, state: State) -> Recommendation:
-    """The model of highest evidence after a thorough search, and its plan."""
-    return found.recommendation(_round(learner, state, rounds.FINAL_REFITS, True)[0], state.bold)
+    """The model that has been played, fitted to all the episodes, and its plan."""
+    return found.recommendation(_round(learner, state, last=True)[0], state.bold)
 
 
-def preview(learner: Any, state: State) -> Recommendation:
-    """The same after one round's search."""
-    if state.sizes is None:
-        return Recommendation(Policy.uniform(state.task.spaces, state.task.horizon))
-    return found.recommendation(_round(learner, state, 1, True)[0], state.bold)
-
-
-def _round(learner: Any, state: State, refits: int, last: bool) -> tuple[found.Answer, State]:
+def _round(learner: Any, state: State, last: bool) -> tuple[found.Answer, State]:
     assert state.data is not None
     task, data = state.task, state.data
     sizes, log, world, memory, numbers = _inputs(state)
     count, rules = len(data), learner.memory_rules
-    settings = learner.settings(task, count, count - task.earlier, last, thorough=refits > 1)
+    budget = (task.episodes or 0) * _processes(task) + task.earlier
+    settings = learner.settings(task, count, budget, last)
     # Episodes that came all at once get the searches that their rounds would have had.
     known = 0 if state.memory is None else int(state.memory.vocabulary.episodes)
     log, world = jax.device_put((log, world))
     catching_up = settings._replace(last=np.True_, thorough=np.True_)
     for _ in range((count // max(known, 4) // 2).bit_length()):
         memory = _refitted(sizes, rules, log, world, memory, catching_up)[1]
-    for _ in range(refits):
-        fitted, memory = _refitted(sizes, rules, log, world, memory, settings)
+    fitted, memory = _refitted(sizes, rules, log, world, memory, settings)
     decision, memory = jax.device_get(_decided(sizes, rules, fitted, memory, settings))
     answer = found.Answer(task, data, sizes, decision, numbers, memory.vocabulary.rewards)
     soft = int(decision.metrics["soft_states"])

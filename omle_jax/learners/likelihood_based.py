@@ -95,9 +95,9 @@ class LikelihoodLearner(rounds.Explorer):
         return self._steps.recommend(self, state)
 
     def preview(self, state: Any) -> Recommendation:
-        """`recommend` with less search, for a run that is not finished."""
-        quick = self.finds_states and state.data is not None
-        return finding.preview(self, state) if quick else self.recommend(state)
+        """`recommend` for a run that is not finished. It does not wait for a first compilation."""
+        early = self.finds_states and state.sizes is None
+        return self.recommend(replaced(state, data=None) if early else state)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -108,21 +108,22 @@ class LikelihoodLearner(rounds.Explorer):
         """How it explores without `states`: the fields of `Settings` that differ from greed's."""
         return {}
 
-    def settings(
-        self, task: Task, episodes: Any, played: Any, last: Any, thorough: Any
-    ) -> Settings:
-        """Those of a round without `states`."""
-        given = Settings(0, False, 0, self.growth, played, last, thorough)
+    def settings(self, task: Task, episodes: Any, budget: int, last: Any) -> Settings:
+        """Those of a round without `states`, after so many episodes of a `budget`."""
+        given = Settings(0, False, 0, self.growth, episodes - task.earlier, budget, last, False)
         given = given._replace(**self.exploration(task, episodes))
-        kinds = np.float32, bool, np.float32, np.float32, np.int32, bool, bool
+        kinds = np.float32, bool, np.float32, np.float32, np.int32, np.float32, bool, bool
         return Settings(*map(namespace(given).asarray, given, kinds))
 
     def models(self, task: Task) -> tuple[Family, Objective]:
-        """The models that these settings describe in a task, and how they are valued."""
-        if self.window > task.horizon + 1:
-            raise ValueError(f"window is {self.window}, but an episode has {task.horizon} actions")
+        """The models that these settings describe in a task, and how they are valued.
+
+        A continuing task is explored a stretch at a time.
+        """
+        if self.window > task.longest + 1:
+            raise ValueError(f"window is {self.window}, but an episode has {task.longest} actions")
         family = family_of(
-            task.spaces, task.first_seen, task.horizon, states=self.states,
+            task.spaces, task.first_seen, task.longest, states=self.states,
             stationary=self.stationary, emission_given=self.emission_given, family=self.family,
         )  # fmt: skip
         check_size(family, 2 * rounds.POPULATION)
@@ -134,7 +135,7 @@ class LikelihoodLearner(rounds.Explorer):
             reward = reward[..., match("observation", own, task.spaces.observations, owners)]
         family = replaced(family, prior=self.rules.prior, sharing=self.rules.sharing)
         family = constrained(family, self.alpha, self.window)
-        return family, Objective(family, task.horizon, task.discount, reward, task.cost)
+        return family, Objective(family, task.longest, task.discount, reward, task.cost)
 
     def switches(self, horizon: int) -> range:
         """The steps from which a round's policies, one for each, act uniformly."""

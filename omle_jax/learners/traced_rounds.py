@@ -189,7 +189,7 @@ class Found(Rounds):
         self, task: Task, state: Any, episodes: Trajectory, played: Array, rounds: Array
     ) -> tuple[Any, Array]:
         sizes, rules, last = self.sizes, self.learner.memory_rules, played == task.episodes
-        settings = self.learner.settings(task, played, played, last, thorough=last)
+        settings = self.learner.settings(task, played, task.episodes, last)
         log = self._log(task, episodes, played)
         fitted, memory = found.refitted(sizes, rules, log, self._world(task), state[0], settings)
         decision, memory = found.decided(sizes, rules, fitted, memory, settings)

@@ -95,9 +95,16 @@ class Model(NamedTuple):
 
 
 class Effort(NamedTuple):
-    """Whether to search longer, whether a register goes on trial, and which, unless it is empty."""
+    """What a refit is to do.
+
+    Attributes:
+        thorough: Whether to search longer.
+        settled: Whether to keep to the model that has been played, unless much is new since.
+        trial, again: Whether a register goes on trial, and which, unless it is empty.
+    """
 
     thorough: Any
+    settled: Any
     trial: Any
     again: Register
 
@@ -125,8 +132,9 @@ def refit(
     """Refit the leader, and the others too if the episodes have grown by enough since."""
     amount, plain, hidden = steps.lengths.sum(), ~effort.trial, old.leader != SHARP
     outgrown = roots(sizes, edges, old.members.sees[SOFT]).sum() > sizes.soft_cells
-    due = ((steps.episodes >= _GROWN * old.refitted) | effort.thorough) & plain
-    sometimes = plain & (hashed(seed, 9) % 4 == 0)
+    grown = steps.episodes >= jnp.where(effort.settled, _GROWN**2, _GROWN) * old.refitted
+    due = (grown | effort.thorough) & plain
+    sometimes = plain & ~effort.settled & (hashed(seed, 9) % 4 == 0)
     starts = jnp.where(due, rules.starts + 2 * effort.thorough, hidden & sometimes)
     wanted = [due | ~hidden | outgrown, due | (~hidden & sometimes), due | (hidden & plain)]
     wanted += [starts > done for done in range(_BOTH - _NEW_START)]
@@ -155,7 +163,8 @@ def refit(
         handicap = kind * _HANDICAP - found.gain
 
         def with_states() -> tuple:
-            variations = jnp.where(fresh | due, rules.variations, 1).astype(jnp.int32)
+            variations = jnp.where(fresh | due, rules.variations, ~effort.settled)
+            variations = variations.astype(jnp.int32)
             halved = (variations + (noise[2] < 0.5)) // 2
             tries = 1 + jnp.where(amount > _MUCH, halved, variations)
             tries = jnp.where(kind == SOFT, tries, (size_of(found.registers[0]) > 1) | ~plain)

@@ -42,7 +42,9 @@ from omle_jax.memory.steps import (
     read,
 )
 
-FINAL_REFITS = 3
+# The shares of a run after which the search is thorough. At its end, a new model could promise what
+# no episode is left to refute.
+_THOROUGH = np.array([0.65, 0.8], np.float32)
 _LARGE = 64  # beliefs in a graph
 
 
@@ -62,8 +64,9 @@ class Settings(NamedTuple):
         beta: The radius of the confidence set: NaN for the default, and 0 for no optimism.
         sampled: Whether to plan in a draw from the posterior.
         played: The episodes so far, without any that were given.
+        budget: All the episodes that there will be, or 0 if that is not known.
         last: Whether the plan is a recommendation.
-        thorough: Whether to spend more on the fit.
+        thorough: Whether to spend more on the fit, whatever the budget.
     """
 
     beta: Any
@@ -71,6 +74,7 @@ class Settings(NamedTuple):
     epsilon: Any
     growth: Any
     played: Any
+    budget: Any
     last: Any
     thorough: Any
 
@@ -158,8 +162,12 @@ def refitted(
     steps, scale, vocabulary = read(sizes, log, world, memory.vocabulary)
     world, schedule = informed(world, log, scale, vocabulary), memory.schedule
     trial, far = schedules.drawn_trial(rules, schedule, memory.seed)
-    trial &= (settings.beta != 0) & ~settings.last & (memory.population.refitted > 0)
-    effort, seed = Effort(settings.thorough, trial, schedule.again), hashed(memory.seed, 2)
+    marks, refitted = _THOROUGH * settings.budget, memory.population.refitted
+    thorough = ((refitted < marks) & (marks <= steps.episodes)).any() & ~settings.last
+    thorough |= settings.thorough
+    trial &= (settings.beta != 0) & ~settings.last & ~thorough & (refitted > 0)
+    effort = Effort(thorough, settings.last & ~thorough, trial, schedule.again)
+    seed = hashed(memory.seed, 2)
     population, model = refit(
         sizes, rules, steps, world, vocabulary.edges, memory.population, effort, seed
     )

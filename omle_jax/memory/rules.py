@@ -24,7 +24,8 @@ class Rules(NamedTuple):
         errors: Whether to correct values for the distance between a belief and its node.
         caution: The standard errors that the fit's plan takes off each row's value.
         margin: What a branch that was never shown pays beyond the best reward.
-        untried: The priority of a row that was never tried.
+        untried: The priority of a row that was never tried, for each step of the horizon. It must
+            repay a way there on which every step pays the least.
         mix: The share of uniform actions where a row is all but unknown.
         warmth: What near-greedy play may lose in episode n, times √n.
         trials: The share of rounds that are trials, while they are cheap.
@@ -50,7 +51,7 @@ class Rules(NamedTuple):
     errors: Any = 1.0
     caution: Any = 0.5
     margin: Any = 0.2
-    untried: Any = 1.0
+    untried: Any = 1.5
     mix: Any = 0.5
     warmth: Any = 0.3
     trials: Any = 0.7
