@@ -31,6 +31,22 @@ def test_a_quick_program_can_be_part_of_any_other(slope):
     assert slope(quick_jit(cube))(jnp.array(2.0)) == 12
 
 
+@pytest.mark.parametrize("outer", [jax.jit, lambda function: function])
+def test_a_mapped_program_may_be_given_a_function_that_closes_over_traced_values(outer):
+    @quick_jit
+    @compilation.with_one_vmap
+    def apply(function, x):
+        return {"result": function(x), "text": "kept"}
+
+    def scaled(scale, x):
+        table = jnp.log(np.full(2, np.e))
+        return apply(lambda x: scale * table[0] * x, x)["result"]
+
+    values = jnp.arange(1.0, 4)
+    grid = outer(jax.vmap(jax.vmap(scaled, (None, 0)), (0, None)))(values, values)
+    np.testing.assert_allclose(grid, np.outer(values, values), rtol=1e-6)
+
+
 def test_an_option_that_xla_has_dropped_is_left_out(monkeypatch):
     monkeypatch.setitem(compilation._CPU_OPTIONS, "xla_cpu_no_longer_there", True)
     monkeypatch.setattr(compilation, "_known_options", compilation._known_options.__wrapped__)

@@ -91,8 +91,18 @@ def with_one_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 
         if not any(traced):
             return function(*arguments)
-        arrays = _merging(jax.jit(on_arrays), None)(*itertools.compress(leaves, traced))
-        return eqx.combine(arrays, static[0])
+        arrays = list(itertools.compress(leaves, traced))
+        program, shapes = jax.make_jaxpr(jax.jit(on_arrays), return_shape=True)(*arrays)
+        # What the arguments' own functions close over may be traced or mapped too.
+        captured, constants = eqx.partition(program.consts, is_traced)
+        captured, places = jax.tree.flatten(captured)
+
+        def closed(*given: Any) -> Any:
+            own = eqx.combine(jax.tree.unflatten(places, given[: places.num_leaves]), constants)
+            return jax.core.eval_jaxpr(program.jaxpr, own, *given[places.num_leaves :])
+
+        results = _merging(closed, None)(*captured, *arrays)
+        return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results), static[0])
 
     return call
 
