@@ -94,12 +94,12 @@ def with_one_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
         arrays = list(itertools.compress(leaves, traced))
         program, shapes = jax.make_jaxpr(jax.jit(on_arrays), return_shape=True)(*arrays)
         # What the arguments' own functions close over may be traced or mapped too.
-        captured, constants = eqx.partition(program.consts, is_traced)
-        captured, places = jax.tree.flatten(captured)
+        captured = [constant for constant in program.consts if is_traced(constant)]
 
         def closed(*given: Any) -> Any:
-            own = eqx.combine(jax.tree.unflatten(places, given[: places.num_leaves]), constants)
-            return jax.core.eval_jaxpr(program.jaxpr, own, *given[places.num_leaves :])
+            rest = iter(given)
+            own = [next(rest) if is_traced(constant) else constant for constant in program.consts]
+            return jax.core.eval_jaxpr(program.jaxpr, own, *rest)
 
         results = _merging(closed, None)(*captured, *arrays)
         return eqx.combine(jax.tree.unflatten(jax.tree.structure(shapes), results), static[0])
