@@ -1,4 +1,4 @@
-"""The weights of a round's rules, without `states`. docs/benchmarks.md shows what each is worth."""
+"""The weights of a round's rules. benchmarks/finding_ablation.py takes each out."""
 
 from typing import Any, NamedTuple
 
