@@ -72,7 +72,7 @@ def _observations(data: Episodes, environment: Environment) -> np.ndarray:
         whole = (seen >= 0).all(-1)
         distinct, inverse = np.unique(seen[whole], axis=0, return_inverse=True)
         seen = np.full(whole.shape, -1)
-        seen[whole] = inverse
+        seen[whole] = inverse.ravel()
         parts = [
             {name: own[at] for (name, own), at in zip(channels.items(), row, strict=True)}
             for row in distinct

@@ -51,7 +51,8 @@ def controller(
         first = xp.where(xp.isin(np.arange(REWARDS), bins), first, len(bins))
         table = _set(xp.repeat(table, len(bins) + 1, -1), (*index, first[paid]), target)
         table = table[..., first[bins]]
-    opening = xp.append(xp.minimum(links.opening[:width], count), count)[symbols]
+    opening = xp.minimum(xp.pad(links.opening[:width], (0, 1), constant_values=count), count)
+    opening = opening[symbols]
     return opening[None].astype(np.int16), xp.take(table, symbols, 2)[None]
 
 

@@ -44,7 +44,7 @@ def parts_of(labels: Sequence[Any]) -> Int[np.ndarray, "N P"]:
 def numbered(parts: Int[np.ndarray, "N P"]) -> Int[np.ndarray, " N"]:
     """A number for each distinct row, in the order met."""
     _, first, inverse = np.unique(parts, axis=0, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[inverse]
+    return np.argsort(np.argsort(first))[inverse.ravel()]
 
 
 def prices_of(task: Task) -> Any:
@@ -52,7 +52,7 @@ def prices_of(task: Task) -> Any:
     xp = namespace(task.reward)
     if task.reward is None or task.reward.ndim > 1:
         return np.zeros(len(task.spaces.observations) + 1)
-    return xp.append(task.reward, 0)
+    return xp.pad(xp.ravel(task.reward), (0, 1))
 
 
 def world_of(task: Task, sizes: Sizes, parts: Int[np.ndarray, "Y P"], prices: Any) -> World:
