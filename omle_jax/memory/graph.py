@@ -31,6 +31,7 @@ from omle_jax.memory.steps import REWARD, SEEN, Steps, World, going, inside
 
 BLOCK = 64  # nodes
 _RIDGE = 0.5  # the steps that every belief counts as known from
+_COPIES = 4  # the most values of a register on trial that each get the beliefs
 _UNLIKELY = 0.02  # a branch of this chance or less makes no new node
 
 
@@ -118,7 +119,7 @@ def graph_of(
 ) -> tuple[Graph, Array]:
     """The graph, and how many of its nodes are beliefs from the episodes. `met` is `step_keys`."""
     total, actions, symbols, cells = sizes.nodes, sizes.actions, sizes.symbols, model.cells
-    graph, points = _first_nodes(sizes, model, steps, met, seed)
+    graph, points, distinct = _first_nodes(sizes, model, steps, met, seed)
     pool = jnp.where(np.arange(sizes.points) < points, graph.links.key[: sizes.points], -1)
     roots, width = jnp.sqrt(graph.belief), size_of(model.registers)
     by_row = jnp.full(2 * symbols * (actions + 1), sizes.cells, jnp.int32)
@@ -217,7 +218,7 @@ def graph_of(
     visits = at(graph.visits, at(links.nodes, links.key))
     return graph._replace(
         links=links._replace(slots=branches.slots, opening=opening), visits=visits, starts=starts
-    ), points
+    ), distinct
 
 
 def _strides(sizes: Sizes, registers: Register) -> Array:
@@ -231,8 +232,9 @@ def _key(sizes: Sizes, registers: Register, symbol: Array, values: Array) -> Arr
 
 def _first_nodes(
     sizes: Sizes, model: Model, steps: Steps, met: Array, seed: Array
-) -> tuple[Graph, Array]:
-    """A graph of the beliefs and keys that the episodes went through, not yet linked."""
+) -> tuple[Graph, Array, Array]:
+    """A graph of the beliefs and keys that the episodes went through, not yet linked, with the
+    number of its beliefs and that of the distinct ones."""
     total, actions, keys, sample = (
         sizes.nodes,
         sizes.actions,
@@ -243,15 +245,23 @@ def _first_nodes(
     depth = put(jnp.full(keys, sizes.length, jnp.int32), met, time, "min")
     lots = jnp.sqrt(sample.hits) / -jnp.log(uniform(seed, 0, len(sample.hits)))
     lots, chosen = jax.lax.top_k(lots * model.soft, sizes.points)
-    points = (lots > 0).sum(dtype=jnp.int32)
+    # A register on trial has values that no episode has met, so each belief is given them all.
+    width = jnp.where(model.trial < REGISTERS, at(size_of(model.registers), model.trial), 1)
+    width = jnp.where(width <= _COPIES, width, 1)
+    source, copy = jnp.divmod(jnp.arange(sizes.points, dtype=jnp.int32), width)
+    distinct, chosen, real = (lots > 0).sum(), at(chosen, source), at(lots, source) > 0
+    first = at(met.ravel(), at(sample.position, chosen)) * real
+    stride = at(_strides(sizes, model.registers), model.trial)
+    copied = first + ((first // stride + copy) % width - first // stride % width) * stride
+    depth = put(depth, copied, jnp.where(real, at(depth, first), sizes.length), "min")
+    points = real.sum(dtype=jnp.int32)
     nodes, count = places(depth < sizes.length, total, points)
-    key = jnp.pad(
-        at(met.ravel(), at(sample.position, chosen)) * (lots > 0), (0, total - sizes.points)
-    )
+    key = jnp.pad(copied * real, (0, total - sizes.points))
     key = put(key, nodes, jnp.arange(keys, dtype=jnp.int32), "set")
     node = at(jnp.append(nodes, total), met)
     belief = put(jnp.zeros((total, sizes.states)), (node, model.path.astype(jnp.int32)), 1.0)
-    belief = belief.at[: sizes.points].add(at(sample.belief, chosen) * (lots > 0)[:, None])
+    held = at(sample.belief, chosen) * real[:, None]
+    belief = put(belief.at[: sizes.points].add(held), at(nodes, copied), 1e-3 * held)
     taken = jnp.where(inside(steps), steps.actions, actions)[:, 1:]
     visits = put(jnp.zeros((total, actions)), (node[:, :-1], taken), 1.0)
 
@@ -267,7 +277,7 @@ def _first_nodes(
         jnp.full((total, actions, 2), sizes.cells, jnp.int32), 0 * visits, visits,
         by_slot, by_slot, jnp.zeros(total),
     )  # fmt: skip
-    return graph, points
+    return graph, points, distinct
 
 
 def _with_keys(graph: Graph, key: Array, wanted: Array, belief: Array, depth: Array) -> Graph:

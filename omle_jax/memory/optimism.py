@@ -3,8 +3,9 @@
 The optimistic model maximises value - price * (loss of log-likelihood), where a row that was seen
 n times loses n times its divergence from the fit. The gradient of that vanishes where each row's
 logits have moved by its branches' values over price * n. So one backup takes the whole ascent for
-a row, and the price is adjusted until the loss is within β. Every row also has a branch that it
-has not yet shown, which pays more than any that it has.
+a row, and the price is adjusted until the loss is within β. In a far round, every row also has a
+branch that it has not yet shown, which pays more than any that it has. That hope is so large that
+it hides all others, so near rounds do without it.
 """
 
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from omle_jax.memory.steps import SEEN, World
 
 MOST_SWEEPS = 256
 _SETTLED = 1e-4  # a difference between sweeps
+_PLAUSIBLE = 0.03  # the least chance of a branch that a near round hopes for
 _BLOCK = 128  # nodes
 # The passes, in order: the fit, the same with nodes timed by when it reaches them, two that set
 # the temperature of near-greedy play, and then one for each price.
@@ -39,7 +41,8 @@ class Aims(NamedTuple):
 
     Attributes:
         beta: The radius. With 0 no plan is optimistic.
-        far: Whether a row is in doubt wherever a register on trial has not yet met it.
+        far: Whether to hope for branches that a row has not shown, or not under the value that a
+            register on trial now has.
         untried: What a step pays, in the fit, from a row that was never tried.
         high: What a branch pays that a row has not shown.
         caution: The standard errors that the fit's plan takes off each row's value.
@@ -62,6 +65,7 @@ class Plan(NamedTuple):
         earned: In the fit.
         promised: The same at the task's own discount, where the others prefer early pay a little.
         gap: The log-likelihood that its model gives up.
+        blind: How often it takes a row that was never tried.
     """
 
     probs: ByAction
@@ -69,6 +73,7 @@ class Plan(NamedTuple):
     earned: Any
     promised: Any
     gap: Any
+    blind: Any
 
 
 class Plans(NamedTuple):
@@ -87,6 +92,7 @@ class _Task(NamedTuple):
         counts: What each row's divergence is weighed by.
         unseen: The chance of its unshown branch.
         caution: The standard deviations of its value that the fit's plan takes off.
+        curious: Whether the optimist seeks rows that were never tried. A near trial does not.
         ends: Whether any branch ends the episode.
     """
 
@@ -98,6 +104,8 @@ class _Task(NamedTuple):
     errors: ByAction
     untried: Any
     high: Any
+    far: Any
+    curious: Any
     ends: Any
     horizon: Any
     sweeps: Any
@@ -133,15 +141,16 @@ def planned(
     further = jnp.minimum(model.fit.counts, 1).sum() - contexts
     rate = jnp.clip((further + 2) / (jnp.log1p(branches.visits).sum() + 2), 0.005, 1)
     tries = jnp.maximum(support, ~model.soft * at(branches.tries, graph.contexts[..., SEEN].T))
-    # A register on trial may matter to any row, so only the steps under its own values count.
+    # A register may matter to any row, so only the steps under its own values count. A far round
+    # grants that only for one on trial, or it would doubt every row under every value.
     on_trial = model.trial < REGISTERS
-    counts = jnp.where(on_trial, jnp.minimum(support, graph.visits.T + 0.2), support)
-    tries = jnp.where(far & (counts < 1), counts, tries)
+    counts = jnp.where(on_trial | ~far, jnp.minimum(support, graph.visits.T + 0.2), support)
+    tries = jnp.where(on_trial & far & (counts < 1), counts, tries)
     allowed = at(world.allowed, graph.links.key % sizes.symbols).T
     unseen, ends = rate / (rate + tries + 0.3), branches.slots > branches.rewards * branches.symbols
     task = _Task(
-        graph, allowed, counts + 0.3, unseen, caution / jnp.sqrt(support + 1), errors, untried,
-        high, ends, world.horizon, sweeps, gamma,
+        graph, allowed, counts + 0.3, unseen * far, caution / jnp.sqrt(support + 1), errors,
+        untried, high, far, far | ~on_trial, ends, world.horizon, sweeps, gamma,
     )  # fmt: skip
     blind = allowed / allowed.sum(0, keepdims=True).clip(1)
 
@@ -158,7 +167,7 @@ def planned(
         probs = jnp.exp(quality / (1e-6 + hoping * hope + warming * warmth))
         probs /= probs.sum(0, keepdims=True).clip(1e-9)
         # Where a row is all but unknown, so is what follows it, and some actions are uniform.
-        unknown = hoping & ((graph.support.T < 0) | (task.counts < 1))
+        unknown = hoping & task.curious & ((graph.support.T < 0) | (far & (task.counts < 1)))
         probs += rules.mix * (probs * unknown).sum(0, keepdims=True) * (blind - probs)
         reached, timed, earned, promised = _played(task, probs, world.discount)
         used = reached[None] * probs
@@ -166,7 +175,12 @@ def planned(
         value += price * gap
         error = (used * errors).sum()
         plan = Plan(
-            probs, jnp.where(hoping, value, earned + error), earned + error, promised + error, gap
+            probs,
+            jnp.where(hoping, value, earned + error),
+            earned + error,
+            promised + error,
+            gap,
+            (used * (graph.support.T < 0)).sum(),
         )
 
         retimed = (index == _FIT) | ((index == _RETIMED) & (plan.earned > plans.greedy.earned))
@@ -186,7 +200,7 @@ def planned(
         return index + 1, price, jnp.where(hoping | warming, tops, new_tops), depth, warmth, plans
 
     zero = jnp.zeros(())
-    nothing = Plan(0 * errors, zero, zero, zero, zero)
+    nothing = Plan(0 * errors, zero, zero, zero, zero, zero)
     price = 0.5 / jnp.maximum(beta, 1e-3) * jnp.exp(2 * uniform(seed, 5) - 1)
     plans = Plans(0 * graph.depth, nothing, 0 * errors, nothing)
     start = (
@@ -220,7 +234,8 @@ def _backed_up(
         unshown = jnp.maximum(task.high + gamma * tops[done], 0)
         # To the optimist a row that was never tried comes before all others.
         hoped = jnp.maximum(unshown, task.high * left) + rules.untried * task.sweeps
-        untried = jnp.where(hoping, hoped, jnp.minimum(task.untried * left, task.untried))
+        untried = jnp.minimum(task.untried * left, task.untried)
+        untried = jnp.where(hoping & task.curious, hoped, untried)
 
         def block(start: Array, state: tuple) -> tuple:
             own = (
@@ -244,7 +259,8 @@ def _backed_up(
                     for table in (graph.chance, graph.pay, links.successor)
                 )
                 worth = pay + gamma * at(values, successor.astype(jnp.int32))
-                higher = jnp.where(chance > 1e-9, jnp.maximum(top, worth), top)
+                counted = chance > jnp.where(task.far, 1e-9, _PLAUSIBLE)
+                higher = jnp.where(counted, jnp.maximum(top, worth), top)
                 kept = jnp.exp(tilt * (top - higher))
                 weight = (1 - unseen) * chance * jnp.exp(tilt * jnp.minimum(worth - higher, 0))
                 return (
@@ -255,7 +271,8 @@ def _backed_up(
                     square + chance * worth**2,
                 )
 
-            sums = unshown + 0 * unseen, unseen, unseen * unshown, 0 * unseen, 0 * unseen
+            top = jnp.where(task.far, unshown, -left - 1) + 0 * unseen
+            sums = top, unseen, unseen * unshown, 0 * unseen, 0 * unseen
             top, mass, gain, plain, square = jax.lax.fori_loop(0, links.slots, add, sums)
             mean = gain / (mass + 1e-30)
             # Below this tilt the difference is rounding.

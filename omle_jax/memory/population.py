@@ -100,12 +100,14 @@ class Effort(NamedTuple):
     Attributes:
         thorough: Whether to search longer.
         settled: Whether to keep to the model that has been played, unless much is new since.
-        trial, again: Whether a register goes on trial, and which, unless it is empty.
+        trial, near, again: Whether a register goes on trial, whether on a near one, and which
+            register, unless it is empty.
     """
 
     thorough: Any
     settled: Any
     trial: Any
+    near: Any
     again: Register
 
 
@@ -138,7 +140,8 @@ def refit(
     starts = jnp.where(due, rules.starts + 2 * effort.thorough, hidden & sometimes)
     wanted = [due | ~hidden | outgrown, due | (~hidden & sometimes), due | (hidden & plain)]
     wanted += [starts > done for done in range(_BOTH - _NEW_START)]
-    wanted += [due | (old.leader == BOTH) | (hidden & effort.trial)]
+    promising = sometimes & (size_of(old.members.registers[BOTH, 0]) > 1)
+    wanted += [due | (old.leader == BOTH) | (hidden & (effort.trial | promising))]
 
     def job(index: Array, now: Population, best: Model) -> tuple[Population, Model]:
         soft, salt = index >= _SOFT, hashed(seed, index + 100)
@@ -156,7 +159,18 @@ def refit(
         batches = jnp.clip(_SEARCHED / amount, 2, 5) * (1 + effort.thorough)
         batches = jnp.where(kind == SOFT, 0, jnp.where(soft & plain, 2, batches.astype(jnp.int32)))
         search = Search(
-            sizes, rules, steps, world, edges, soft, path, covered, batches, ~plain, effort.again
+            sizes,
+            rules,
+            steps,
+            world,
+            edges,
+            soft,
+            path,
+            covered,
+            batches,
+            ~plain,
+            effort.near,
+            effort.again,
         )
         cells, of = root_cells(sizes, edges, steps, sees)
         cells, of, found = searched(search, cells, of, member.registers, member.spare, salt)

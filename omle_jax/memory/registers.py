@@ -149,6 +149,14 @@ def drawn(
     return jnp.where(fresh[:, None, None], new, _changed(parent, events[:, 0], seed))
 
 
+def cues(codes: Int[Array, "C 6"], wanted: Bool[Array, "C 6"]) -> Register:
+    """Registers that hold which of some symbols was seen last."""
+    value = jnp.cumsum(wanted, 1, dtype=jnp.int32)
+    cue = jnp.tile(EMPTY, (len(codes), 1, 1)).at[:, RULES, SIZE].set(value[:, -1] + 1)
+    rules = jnp.stack(jnp.broadcast_arrays(0, CODE, 0, codes, ANY, 0, value, 0), -1)
+    return cue.at[:, :RULES].set(jnp.where(wanted[..., None], rules, EMPTY[None, :RULES]))
+
+
 def _changed(parent: Register, events: Int[Array, "C 4"], seed: Array) -> Register:
     """The parent with a new rule, another event for a rule, or one rule less."""
     noise, size = uniform(seed, 6, 4, len(events)), size_of(parent)

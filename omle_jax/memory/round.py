@@ -80,7 +80,7 @@ class Settings(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """The best model, with the episodes as it read them, and the kind of trial, if this is one."""
+    """The best model, with the episodes as it read them, and the kind of round."""
 
     model: Model
     steps: Steps
@@ -161,19 +161,19 @@ def refitted(
     """The best model of the episodes so far, with one more register if this is a trial."""
     steps, scale, vocabulary = read(sizes, log, world, memory.vocabulary)
     world, schedule = informed(world, log, scale, vocabulary), memory.schedule
-    trial, far = schedules.drawn_trial(rules, schedule, memory.seed)
+    trial, far = schedules.drawn_kind(rules, schedule, scale.high == scale.low, memory.seed)
     marks, refitted = _THOROUGH * settings.budget, memory.population.refitted
     thorough = ((refitted < marks) & (marks <= steps.episodes)).any() & ~settings.last
     thorough |= settings.thorough
     trial &= (settings.beta != 0) & ~settings.last & ~thorough & (refitted > 0)
-    effort = Effort(thorough, settings.last & ~thorough, trial, schedule.again)
+    effort = Effort(thorough, settings.last & ~thorough, trial, trial & ~far, schedule.again)
     seed = hashed(memory.seed, 2)
     population, model = refit(
         sizes, rules, steps, world, vocabulary.edges, memory.population, effort, seed
     )
     schedule = schedules.credited(rules, schedule, settings.played, population.leader != SHARP)
     memory = Memory(population, vocabulary, schedule, hashed(memory.seed, 3))
-    return Fitted(model, steps, world, scale, trial, trial & far), memory
+    return Fitted(model, steps, world, scale, trial, far), memory
 
 
 @_in_float32

@@ -11,6 +11,8 @@ class Rules(NamedTuple):
         size_cost: What a register pays for the square root of the nodes that it adds.
         effect: The share of a symbol's entropy that a register must explain.
         novelty: The weight, in a register's claim to a trial, of values that are untested.
+        cues: The share of a near trial's candidates that hold what chance last showed. Other
+            searches draw a quarter as many.
         sharing: The counts that a soft state's row borrows from its other rows during a fit.
         momentum: Whether a fit has any.
         starts: New starts for the soft states whenever all members are refitted.
@@ -29,7 +31,8 @@ class Rules(NamedTuple):
         mix: The share of uniform actions where a row is all but unknown.
         warmth: What near-greedy play may lose in episode n, times √n.
         trials: The share of rounds that are trials, while they are cheap.
-        far: The share of trials that doubt even rows that have always done the same.
+        far: The share of rounds that hope for outcomes that a row has never shown. The near ones
+            hope only that memory tells which of its known outcomes will come.
         skip: A trial is dropped if it hopes for less than this share of what trials usually do.
         again: The chance that one that hopes for more is repeated.
         credit: What trials may lose in episode n, times √n.
@@ -40,6 +43,7 @@ class Rules(NamedTuple):
     size_cost: Any = 1.0
     effect: Any = 0.1
     novelty: Any = 2.0
+    cues: Any = 0.6
     sharing: Any = 10.0
     momentum: Any = 1.0
     starts: Any = 1.0

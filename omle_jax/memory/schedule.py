@@ -18,7 +18,7 @@ from omle_jax.memory.rules import Rules
 
 # A round's size as a share of the largest: a trial's or a doubtful round's, and an ordinary one's.
 _SHORT, _ORDINARY = 0.2, 0.6
-_FAINT = 0.02  # a hope that is not worth an episode
+_FAINT, _HOPEFUL = 0.02, 0.05  # a hope that is not worth an episode, and one worth short rounds
 
 
 class Schedule(NamedTuple):
@@ -27,11 +27,12 @@ class Schedule(NamedTuple):
     Attributes:
         credit: The scaled return that trials may still give up, after `played` episodes.
         poor: Whether it did not cover the last trial.
-        large: Whether the last graph had many beliefs. It is costly, and they do the exploring.
+        large: Whether the last graph had many beliefs, which makes a round costly.
         hopes: What near and far trials usually hope for.
         again, far: The last trial's register, if it is to be tried again, and its kind.
         promise, tested: The last near-greedy policy's value, and its episodes.
         shortfall: By how much such episodes have lately fallen short.
+        standing: The best plan's value in the last round without a trial.
     """
 
     played: Any
@@ -44,18 +45,26 @@ class Schedule(NamedTuple):
     promise: Any
     tested: Any
     shortfall: Any
+    standing: Any
 
 
 def first_schedule() -> Schedule:
     """Before any episode."""
     none, zero, no = np.int32(0), np.float32(0), np.False_
-    return Schedule(none, zero, no, no, np.zeros(2, np.float32), EMPTY, no, zero, none, zero)
+    hopes = np.zeros(2, np.float32)
+    return Schedule(none, zero, no, no, hopes, EMPTY, no, zero, none, zero, zero)
 
 
-def drawn_trial(rules: Rules, old: Schedule, seed: Array) -> tuple[Array, Array]:
-    """Whether a round is a trial, and whether that is a far one."""
-    trial = uniform(seed, 1) < rules.trials * jnp.where(old.large | old.poor, 0.3, 1)
-    return trial, jnp.where(size_of(old.again) > 1, old.far, uniform(seed, 9) < rules.far)
+def drawn_kind(rules: Rules, old: Schedule, flat: Array, seed: Array) -> tuple[Array, Array]:
+    """Whether a round is a trial, and whether it is a far one.
+
+    While all pay is `flat`, trials cost nothing, and only what was never shown can do better.
+    """
+    often = jnp.where(flat & (old.hopes[1] > _HOPEFUL), rules.trials**0.25, rules.trials)
+    trial = uniform(seed, 1) < often * jnp.where(old.poor, 0.3, 1)
+    share = jnp.where(trial & (old.hopes[0] < _FAINT), jnp.sqrt(rules.far), rules.far)
+    far = flat | (uniform(seed, 9) < share)
+    return trial, jnp.where(trial & (size_of(old.again) > 1), old.far, far)
 
 
 def credited(rules: Rules, old: Schedule, played: Array, soft: Array) -> Schedule:
@@ -85,24 +94,30 @@ def scheduled(
     shortfall = jnp.where(old.tested > 0, 0.7 * old.shortfall + 0.3 * missed, old.shortfall)
     doubts = shortfall > rules.doubt * returns.std(where=(age > 0) & (age <= 100)) + 1e-3
     # While trials are cheap and hopeful, episodes are kept for them.
-    short = tries | (~old.poor & ~old.large & (old.hopes.max() > 2.5 * _FAINT))
+    short = tries | (~old.poor & (old.hopes.max() > _HOPEFUL))
     share = jnp.where(short, _SHORT, jnp.where(old.large, 1, _ORDINARY))
     share = jnp.where(hoping, jnp.where(doubts, _SHORT * (1 + old.large), share), 1)
     size = jnp.maximum(jnp.floor(most * share + 1e-4), 1)
 
+    # A trial is measured against the plan that would be played without it.
+    standing = jnp.where(tries, old.standing, plans.greedy.earned)
+    gain = jnp.maximum(plans.greedy.earned - standing, 0)
+    hope = jnp.clip(plans.optimistic.value - plans.greedy.value + gain, 0, 1)
+    loss = jnp.maximum(plans.greedy.earned - gain - plans.optimistic.earned, 1e-9)
+
     # Optimism gets the episodes that would refute it, or that its hope is worth, if fewer.
-    hope = jnp.clip(plans.optimistic.value - plans.greedy.value, 0, 1)
-    loss, usual = (
-        jnp.maximum(plans.greedy.earned - plans.optimistic.earned, 1e-9),
-        old.hopes[far * 1],
-    )
     bold = hoping * jnp.clip(jnp.ceil(jnp.minimum(hope / loss, 2 / (hope + 1e-3) ** 2)), 1, size)
+    usual = old.hopes[far * 1]
     worthy = hope >= jnp.maximum(rules.skip * usual, _FAINT)
     bold = jnp.where(tries, worthy * jnp.minimum(bold, jnp.floor(old.credit / loss)), bold)
     counts = jnp.stack([bold, ~tries * (size - bold)]).astype(jnp.int32)
-    again = (bold > 0) & (hope >= usual) & (uniform(seed, 8) < rules.again)
+    pays = (gain > _FAINT) & (loss < 1e-6)
+    again = uniform(seed, 8) < jnp.where(pays, rules.again**0.2, rules.again * (hope >= usual))
+    again &= bold > 0
+    # Any round would seek the rows that were never tried, so a trial does not pay for that.
+    spent = tries * bold * loss * jnp.maximum(1 - plans.optimistic.blind, 0)
     return counts, old._replace(
-        credit=jnp.maximum(old.credit - tries * bold * loss, 0),
+        credit=jnp.maximum(old.credit - spent, 0),
         poor=jnp.where(tries, old.credit < loss * size, old.poor),
         hopes=old.hopes.at[far * 1].add(0.2 * tries * (hope - usual)),
         again=jnp.where(tries, jnp.where(again, register, EMPTY), old.again),
@@ -110,4 +125,5 @@ def scheduled(
         promise=plans.greedy.promised,
         tested=counts[1],
         shortfall=shortfall,
+        standing=standing,
     )

@@ -59,6 +59,7 @@ class Search(NamedTuple):
         path: The soft states of the first `covered` episodes, which are all that it reads.
         batches: For each new register. With 0 there are no registers.
         tries: Whether to put on trial a register that has not earned its place.
+        near: Whether that trial is a near one, for which cues are preferred.
         again: The one to try, unless it is empty.
     """
 
@@ -72,6 +73,7 @@ class Search(NamedTuple):
     covered: Array
     batches: Array
     tries: Array
+    near: Array
     again: Register
 
 
@@ -118,7 +120,7 @@ def searched(
 
         def batch(done: Array, kept: tuple[_Best, _Best]) -> tuple[_Best, _Best]:
             salt = hashed(seed, 1000 * tried + done)
-            candidates, fresh = _candidates(search, residue, of, odds_of_edges, kept[0], salt)
+            candidates, fresh, cue = _candidates(search, residue, of, odds_of_edges, kept[0], salt)
             other = jnp.where(done == 0, found.spare, at(found.registers, index + 1))
             other = jnp.where(done < 2, other, candidates[1])
             candidates = candidates.at[0].set(kept[0].register).at[1].set(other)
@@ -132,7 +134,7 @@ def searched(
             keeps = (fits | (size_of(candidates) <= size_of(current))) & (paid > paid[0] / 2 - 5)
             merits = jnp.where(last | keeps | (paid > paid[0] + 10), merits, -jnp.inf)
             lots = novelty - ~fresh * 1.0 - jnp.log(-jnp.log(uniform(salt, 7, _CANDIDATES)))
-            lots = lots.at[2].add(repeats * 100.0)
+            lots = (lots + 2.0 * (search.near & cue)).at[2].add(repeats * 100.0)
             best, trial = (
                 _Best(candidates[own.argmax()], own.max(), odds[:, own.argmax()])
                 for own in (merits, lots)
@@ -146,7 +148,9 @@ def searched(
         earned = (best.merit > 0) & (index < REGISTERS - 1)
         on_trial = last & search.tries & ~earned
         register = jnp.where(on_trial, trial.register, best.register)
-        odds = jnp.where(on_trial, trial.odds + 1, best.odds)
+        # A near trial splits every uncertain reward, so what a value earns steers the next plan.
+        paid = (at(cells.channel, residue.context) == REWARD) & search.near
+        odds = jnp.where(on_trial, trial.odds + 1 + 1e3 * paid, best.odds)
         accepted, values = earned | on_trial, size_of(register)
         matters = (residue.group == np.arange(_OUTCOMES)) & (odds > 0) & accepted
         contexts = put(jnp.zeros(sizes.cells, bool), residue.context, matters, "max")
@@ -264,8 +268,9 @@ def _odds_of_edges(search: Search) -> Array:
 
 def _candidates(
     search: Search, residue: _Residue, of: Array, odds: Array, best: _Best, seed: Array
-) -> tuple[Register, Array]:
-    """New registers and changes of the best, with events mostly from before a surprise."""
+) -> tuple[Register, Array, Array]:
+    """New registers and changes of the best, with events mostly from before a surprise; which of
+    them are new; and which are cues."""
     sizes, _, steps, world = search[:4]
     each, by_rule = uniform(seed, 2, 4, _CANDIDATES, 1), uniform(seed, 8, 3, _CANDIDATES, RULES)
     episode = jnp.searchsorted(residue.shocks, uniform(seed, 9, _CANDIDATES) * residue.shocks[-1])
@@ -282,14 +287,23 @@ def _candidates(
     times = (jnp.where(each[1] < 0.6, shares, by_rule[1]) * last).astype(jnp.int32)
     words = at(steps.words, episode[:, None], times)
 
-    edge = at(search.edges, jnp.searchsorted(odds, by_rule[2] * odds[-1]))
-    row, seen = jnp.divmod(edge, sizes.outcomes)
+    edge = jnp.searchsorted(odds, by_rule[2] * odds[-1])
+    row, seen = jnp.divmod(at(search.edges, edge), sizes.outcomes)
     left, action = jnp.divmod(row % (sizes.symbols * (sizes.actions + 1)), sizes.actions + 1)
     distinct = sharp.words_of(at(world.codes, left), action, at(world.codes, seen), 0, np.True_)
     words = jnp.where((each[2] < 0.5 / events)[..., None], distinct, words)
     share = jnp.where(best.merit > -4, 0.3, 0.8)
     fresh = (each[3, :, 0] < share) | (size_of(best.register) == 1)
-    return sharp.drawn(best.register, fresh, shapes, words, world.fields, world.masks, seed), fresh
+    drawn = sharp.drawn(best.register, fresh, shapes, words, world.fields, world.masks, seed)
+
+    # A cue is one of the symbols that a row has shown by chance.
+    first = jnp.maximum(edge[:, :1] - RULES // 2, 0)
+    other, shown = jnp.divmod(at(search.edges, first + jnp.arange(RULES)[None]), sizes.outcomes)
+    wanted = (other == row[:, :1]) & ((shown != left[:, :1]) | (action[:, :1] == sizes.actions))
+    cue = uniform(seed, 11, _CANDIDATES) < search.rules.cues * jnp.where(search.near, 1, 0.25)
+    cue &= wanted.sum(1) > 1
+    cues = sharp.cues(at(world.codes, shown), wanted)
+    return jnp.where(cue[:, None, None], cues, drawn), fresh | cue, cue
 
 
 def _scored(
