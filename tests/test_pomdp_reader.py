@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import omle_jax as om
-from omle_jax.formats import pomdp_syntax
+from omle_jax.formats import pomdp_reader
 
 DOOR = """\
 discount: 0.9
@@ -181,7 +181,7 @@ def test_damaged_files_parse_or_raise_our_error(read):
         text = "".join(words)
         try:
             model = read(text[: rng.integers(len(text))] if rng.random() < 0.2 else text)
-        except pomdp_syntax.PomdpFileError as error:
+        except pomdp_reader.PomdpFileError as error:
             assert "door.POMDP" in str(error) and len(str(error)) < 500
             refused += 1
         else:
@@ -237,6 +237,6 @@ def test_other_refusals(read, monkeypatch):
         read(DOOR, horizon=10**9)
     with pytest.raises(ValueError, match="line 2: .*reward table 2 x 900 x 900 x 200"):
         read("states: 900 actions: 2 observations: 200\nR: 0 : 0 : 0 : 0 1")
-    monkeypatch.setattr(pomdp_syntax, "MAX_BYTES", 100)
+    monkeypatch.setattr(pomdp_reader, "MAX_BYTES", 100)
     with pytest.raises(ValueError, match="bytes; the limit is 100"):
         read(DOOR)
