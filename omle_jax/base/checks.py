@@ -39,12 +39,10 @@ def check_number(name: str, value: Any, least: float = 0.0, most: float = math.i
 
 
 def check_horizon(horizon: Any) -> int:
-    """Return a horizon, in actions, refusing an absurd one."""
     return check_count("horizon", horizon, most=MAX_HORIZON)
 
 
 def check_discount(discount: Any) -> Any:
-    """Return a discount from 0 to 1; a traced one passes unchecked."""
     return discount if is_traced(discount) else check_number("discount", discount, most=1.0)
 
 
@@ -83,9 +81,11 @@ def check_memory(what: str, size: float) -> None:
         )
 
 
-def place(name: str, index: Any) -> str:
-    """An entry's name as the user would index it: `transition[0, 2]`."""
-    return f"{name}[{', '.join(str(int(i)) for i in index)}]" if len(index) else name
+def _refuse_entry(name: str, values: np.ndarray, wrong: np.ndarray, message: str) -> None:
+    """Raise `message` about the first `wrong` value, named as the user would index it."""
+    if wrong.any():
+        index = np.argwhere(wrong)[0].tolist()
+        raise ValueError(f"{name}{index or ''} {message.format(values[*index])}")
 
 
 def as_table(name: str, values: Any) -> Any:
@@ -98,18 +98,15 @@ def as_table(name: str, values: Any) -> Any:
             table = np.array(values, float_type(), copy=not isinstance(values, jax.Array) or None)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
-    if not np.isfinite(table).all():
-        index = tuple(np.argwhere(~np.isfinite(table))[0])
-        raise ValueError(f"{place(name, index)} is {table[index]}; it must be a finite number")
+    _refuse_entry(name, table, ~np.isfinite(table), "is {}; it must be a finite number")
     return table
 
 
 def check_positive(name: str, values: Any) -> Any:
     """`as_table`, refusing an entry that is not above 0."""
     table = as_table(name, values)
-    if not is_traced(table) and (table <= 0).any():
-        index = tuple(np.argwhere(table <= 0)[0])
-        raise ValueError(f"{place(name, index)} is {table[index]:g}; it must be positive")
+    if not is_traced(table):
+        _refuse_entry(name, table, table <= 0, "is {:g}; it must be positive")
     return table
 
 
@@ -117,22 +114,10 @@ def check_distributions(name: str, table: Any) -> None:
     """Refuse a table whose rows, along the last axis, are not probability distributions."""
     if is_traced(table):
         return
-    if (table < 0).any():
-        index = tuple(np.argwhere(table < 0)[0])
-        raise ValueError(f"{place(name, index)} is {table[index]:g}, a negative probability")
+    _refuse_entry(name, table, table < 0, "is {:g}, a negative probability")
     sums = np.asarray(table.sum(-1, dtype=np.float64))
     wrong = np.abs(sums - 1) > ROW_SUM_TOLERANCE
-    if wrong.any():
-        index = tuple(np.argwhere(wrong)[0])
-        raise ValueError(
-            f"{place(name, index)} sums to {sums[index]:.6g}, not 1 (the last axis must sum to 1)"
-        )
-
-
-def as_distributions(name: str, table: Any) -> Any:
-    """Check a table from `as_table`, and make rows typed with few digits sum to 1."""
-    check_distributions(name, table)
-    return table if is_traced(table) else normalised(table)
+    _refuse_entry(name, sums, wrong, "sums to {:.6g}, not 1 (the last axis must sum to 1)")
 
 
 def normalised(table: np.ndarray, slack: float = 1.0) -> np.ndarray:

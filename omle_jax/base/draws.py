@@ -16,7 +16,6 @@ _FEW_ENTRIES = 4096
 
 
 def seed_of(key: Any) -> np.ndarray:
-    """The key's bits."""
     return np.asarray(jax.random.key_data(check_key(key)))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import equinox as eqx
 import numpy as np
@@ -11,10 +11,16 @@ from jaxtyping import Array, Float
 from omle_jax.base.arrays import contract, is_traced, namespace, replaced
 from omle_jax.base.checks import check_discount
 from omle_jax.model.core import binned, joint, opening_emission, stacked, step_emission, step_reward
-from omle_jax.model.pomdp import POMDP, Reward, check_model, step_tables, with_task
-from omle_jax.model.tables import Shapes, by_observation
-
-Horizon: TypeAlias = Any  # a number of actions, or `math.inf`
+from omle_jax.model.policy import Horizon, is_endless
+from omle_jax.model.pomdp import (
+    POMDP,
+    Reward,
+    Shapes,
+    by_observation,
+    check_model,
+    step_tables,
+    with_task,
+)
 
 
 class Dynamics(eqx.Module):
@@ -88,14 +94,10 @@ def planning_task(
 
 
 def open_task(
-    model: POMDP,
-    horizon: Horizon | None = None,
-    discount: float | None = None,
-    reward: Reward | None = None,
-    cost: Reward | None = None,
+    model: POMDP, horizon: Horizon, discount: Any, reward: Reward | None, cost: Reward | None
 ) -> POMDP:
     """`with_task`, where `horizon` may be `math.inf`. The result then has no horizon."""
-    if not (isinstance(horizon, float) and horizon == math.inf):
+    if not is_endless(horizon):
         return with_task(model, horizon, discount, reward, cost)
     check_model(model)
     task = with_task(model, None if model.horizon else 1, discount, reward, cost)
@@ -155,11 +157,8 @@ def _expected(transition: Any, emission: Any, paid: Any) -> Any:
         by_move = contract("...or,...or->...", emission.sum(-1), paid)
     else:
         # Few axes, for the reason that `base/compilation.py` gives.
-        given, symbols = (
-            np.broadcast_shapes(emission.shape[1:4], paid.shape[1:4]),
-            emission.shape[4:],
-        )
-        paid = xp.broadcast_to(paid[..., None], (len(paid), *given, *symbols))
+        given = np.broadcast_shapes(emission.shape[1:4], paid.shape[1:4])
+        paid = xp.broadcast_to(paid[..., None], (len(paid), *given, *emission.shape[4:]))
         paid = paid.reshape(len(paid), math.prod(given), -1)
         emission = emission.reshape(*emission.shape[:4], -1)
         emission = xp.broadcast_to(emission, (len(emission), *given, paid.shape[-1]))

@@ -15,14 +15,7 @@ from omle_jax.base.checks import check_count, check_horizon, check_memory
 from omle_jax.base.display import Summarised
 from omle_jax.base.draws import generator
 from omle_jax.model.emissions import Emission
-from omle_jax.model.parameters import (
-    Tables,
-    by_name,
-    kinds_of,
-    reals_of,
-    rows_of as rows_of,
-    with_rows as with_rows,
-)
+from omle_jax.model.parameters import Tables, by_name, kinds_of, reals_of, rows_of, with_rows
 from omle_jax.model.pomdp import POMDP, EmissionGiven, check_emission_given, check_model
 from omle_jax.model.spaces import Spaces, as_labels
 
@@ -61,10 +54,8 @@ class SoftmaxFamily(Summarised, eqx.Module):
         check_model(model)
         tables = {name: np.asarray(table) for name, table in rows_of(model).items()}
         reals = reals_of(model)
-        kept, banned = (
-            _masks("known", known, tables | reals),
-            _masks("forbidden", forbidden, tables),
-        )
+        kept = _masks("known", known, tables | reals)
+        banned = _masks("forbidden", forbidden, tables)
         free = {name: ~kept[name] & ~banned[name] for name in tables}
         tables = {name: np.where(banned[name], 0, table) for name, table in tables.items()}
         for name, table in tables.items():
@@ -101,14 +92,12 @@ class SoftmaxFamily(Summarised, eqx.Module):
         `actions` and `observations` are labels or their number. For channels, `observations` maps
         each name to those.
         """
-        spaces = Spaces((), as_labels("actions", actions))
+        actions = as_labels("actions", actions)
         if isinstance(observations, Mapping):
             channels = tuple((name, as_labels(name, own)) for name, own in observations.items())
-            spaces = dataclasses.replace(spaces, channels=channels)
+            spaces = Spaces((), actions, channels=channels)
         else:
-            spaces = dataclasses.replace(
-                spaces, observations=as_labels("observations", observations)
-            )
+            spaces = Spaces(as_labels("observations", observations), actions)
         steps = None if stationary else horizon
         model = blank_model(spaces, states, emission_given, emission_given == "state", steps)
         if not stationary and horizon is None:
@@ -195,26 +184,22 @@ def blank_model(
     steps = (horizon,) if horizon else ()
     emission_steps = (horizon + (emission_given == "state"),) if horizon else ()
     emits = (*emission_steps, *given[emission_given])
-    by_first = first_seen and emission_given != "state"
-    labels: Any
-    if spaces.channels is None:
-        sizes, labels = [spaces.symbols], spaces.observations
-    else:
-        sizes, labels = [len(own) for _, own in spaces.emitted], dict(spaces.channels)
+    plain = spaces.channels is None
+    symbols = spaces.symbols if plain else sum(len(own) for _, own in spaces.emitted)
     moves = (*steps, actions, count, count)
-    entries = np.prod(moves, dtype=float) + np.prod(emits, dtype=float) * sum(sizes)
-    check_memory(f"a model of {count:,} states and {sum(sizes):,} symbols", 64 * entries)
+    entries = np.prod(moves, dtype=float) + np.prod(emits, dtype=float) * symbols
+    check_memory(f"a model of {count:,} states and {symbols:,} symbols", 64 * entries)
 
     def uniform(*shape: int) -> np.ndarray:
         return np.full(shape, 1 / shape[-1])
 
     emission: Any
     first: Any
-    if spaces.channels is None:
-        emission, first = uniform(*emits, *sizes), uniform(count, len(labels))
+    if plain:
+        emission, first = uniform(*emits, symbols), uniform(count, len(spaces.observations))
     else:
         emission = {name: uniform(*emits, len(own)) for name, own in spaces.emitted}
-        first = {name: uniform(count, len(own)) for name, own in spaces.channels}
+        first = {name: uniform(count, len(own)) for name, own in spaces.channels or ()}
         measured = emits[: len(emits) - (emission_given == "move")]
         for name, kind in (kinds or {}).items():
             emission[name], first[name] = (
@@ -225,11 +210,11 @@ def blank_model(
         uniform(count),
         uniform(*moves),
         emission,
-        first_emission=first if by_first else None,
+        first_emission=first if first_seen and emission_given != "state" else None,
         first_unseen=not first_seen,
         emission_given=emission_given,
         action_labels=spaces.actions,
-        observation_labels=labels,
+        observation_labels=spaces.observations if plain else dict(spaces.channels or ()),
         reward_values=spaces.rewards,
         ends=spaces.ends,
     )

@@ -102,10 +102,8 @@ def axes_of(model: POMDP) -> dict[str, tuple[str, ...]]:
     for name in (*rows_of(model), *kinds, *reals_of(model).keys() - kinds.keys()):
         table, given = name.partition("/")[0].removesuffix("_slopes"), _GIVEN[model.emission_given]
         given = () if table == "first_emission" else given[:1] if name in kinds else given
-        last = (
-            "next_state" if "state" in given else "state",
-            "parameter" if name in kinds else "symbol",
-        )
+        reached = "next_state" if "state" in given else "state"
+        last = reached, "parameter" if name in kinds else "symbol"
         own = {"initial": ("state",), "transition": ("action", "state", "next_state")}
         slopes = ("covariate",) * name.startswith(f"{table}_slopes")
         axes[name] = ("step",) * (table in stepped) + own.get(table, given + last) + slopes
@@ -227,13 +225,12 @@ class Layout(eqx.Module):
     @property
     def steps(self) -> Int[np.ndarray, " rows"]:
         """Each row's step, or -1 if it serves every step."""
-        rows = [(shape[0], math.prod(shape[:-1]), name) for name, shape in self.shapes]
-        return np.concatenate(
-            [
-                np.arange(count) * steps // count if name in self.stepped else np.full(count, -1)
-                for steps, count, name in rows
-            ]
-        )
+        parts = []
+        for name, shape in self.shapes:
+            rows = math.prod(shape[:-1])
+            step = np.arange(rows) * shape[0] // rows
+            parts.append(step if name in self.stepped else np.full(rows, -1))
+        return np.concatenate(parts)
 
 
 def totals(matrix: Matrix) -> Float[AnyArray, "rows 1"]:
@@ -244,9 +241,7 @@ def totals(matrix: Matrix) -> Float[AnyArray, "rows 1"]:
 def layout_of(model: POMDP, free: Tables | None = None, reals: Tables | None = None) -> Layout:
     """The layout of a model's own probabilities, and after them any `reals`, which are not free."""
     tables, axes = rows_of(model), axes_of(model)
-    free = {
-        name: np.ones(t.shape, bool) if free is None else free[name] for name, t in tables.items()
-    }
-    free |= {name: np.zeros(table.shape, bool) for name, table in (reals or {}).items()}
-    tables |= {name: 0 * table for name, table in (reals or {}).items()}
-    return Layout(tables, free, [name for name in tables if "step" in axes[name]])
+    masks = {name: np.ones(table.shape, bool) for name, table in tables.items()} | (free or {})
+    for name, table in (reals or {}).items():
+        tables[name], masks[name] = 0 * table, np.zeros(table.shape, bool)
+    return Layout(tables, masks, [name for name in tables if "step" in axes[name]])

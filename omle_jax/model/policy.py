@@ -243,7 +243,6 @@ class Actor:
         return self._opening[draw(self._weights, (), uniform), seen]
 
     def probs(self, step: Any, node: Any) -> Any:
-        """The node's distribution over actions."""
         return self._probs[step % len(self._probs), node]
 
     def choose(self, step: Any, node: Any, uniform: Any, mask: Any = None) -> Any:
@@ -321,7 +320,6 @@ def as_mask(mask: Any, count: int, step: Any = None) -> Any:
 
 
 def is_endless(horizon: Any) -> bool:
-    """Whether a user's horizon is `math.inf`."""
     return isinstance(horizon, float) and horizon == math.inf
 
 
@@ -342,11 +340,8 @@ def check_policy(policy: Any, horizon: Horizon) -> None:
 def in_spaces(policy: Policy, spaces: Spaces, owner: str = "the model") -> Policy:
     """The same behaviour, indexed as `spaces` is. `owner` names whose they are, for errors."""
     own = policy.spaces
-    if (own.observations, own.actions, own.rewards) == (
-        spaces.observations,
-        spaces.actions,
-        spaces.rewards,
-    ):
+    same_labels = own.observations == spaces.observations and own.actions == spaces.actions
+    if same_labels and own.rewards == spaces.rewards:
         return replaced(policy, spaces=spaces)
     seen = columns(own, spaces.observations, owner)
     actions = match("action", own.actions, spaces.actions, ("the policy", owner))

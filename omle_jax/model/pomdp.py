@@ -1,33 +1,43 @@
-"""The tabular POMDP."""
+"""The tabular POMDP, and the checks of the tables that users make it from."""
 
 import dataclasses
+import functools
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from omle_jax.base.arrays import is_traced, replaced
-from omle_jax.base.checks import as_table, check_discount, check_horizon
+from omle_jax.base.checks import (
+    as_table,
+    check_discount,
+    check_distributions,
+    check_horizon,
+    normalised,
+)
 from omle_jax.base.display import Summarised
 from omle_jax.model.covariates import Effects, covariate_values, read_effects, tables_at
 from omle_jax.model.emissions import Emission
-from omle_jax.model.spaces import Labels, Spaces, as_label, as_labels, as_reward_values, show
-from omle_jax.model.tables import (
-    EMISSION_AXES as EMISSION_AXES,
-    Reward as Reward,
-    Shapes,
-    by_channel,
-    by_observation,
-    by_step,
-    by_symbol,
-    cost_table,
-    probabilities,
+from omle_jax.model.spaces import (
+    Labels,
+    Measured,
+    Spaces,
+    as_label,
+    as_labels,
+    as_reward_values,
+    show,
 )
 
 EmissionGiven = Literal["state", "action", "move"]
+Reward = ArrayLike | Mapping[Any, Any] | list[Any]
+
+EMISSION_AXES = {"state": "SO", "action": "ASO", "move": "ASSO"}
+# A measurement depends on the state reached, and never on the state left.
+MEASUREMENT_AXES = {"state": "S", "action": "AS", "move": "AS"}
 
 
 class POMDP(Summarised, eqx.Module):
@@ -127,48 +137,30 @@ class POMDP(Summarised, eqx.Module):
         if hidden_reward is not None and (reward is not None or reward_values is not None):
             raise ValueError("hidden_reward cannot be combined with reward or reward_values")
         shapes = Shapes(None if horizon is None else check_horizon(horizon))
-        tables = {
-            "initial": probabilities("initial", initial, shapes, "S"),
-            "transition": probabilities("transition", transition, shapes, "ASS", 0),
-        }
+        initial = shapes.probabilities("initial", initial, "S")
+        transition = shapes.probabilities("transition", transition, "ASS", 0)
         if emission is None:
             emission = np.ones([shapes.sizes.get(n, 1) for n in EMISSION_AXES[emission_given]])
         # The observations' labels are not known until the emissions have been read.
         actions = as_labels("action_labels", action_labels, shapes.sizes["A"])
         spaces = Spaces((), actions, _emitted_rewards(reward_values), bool(ends))
-        read = by_channel if isinstance(emission, Mapping) else by_symbol
-        self.spaces, tables["emission"], tables["first_emission"] = read(
+        read = _by_channel if isinstance(emission, Mapping) else _by_symbol
+        spaces, emission, first_emission = read(
             emission, first_emission, observation_labels, emission_given, spaces, shapes
         )
         self.state_labels = as_labels("state_labels", state_labels, shapes.sizes["S"])
-        self.terminal = _terminal_indices(terminal, self.state_labels, tables["initial"])
+        self.terminal = _terminal_indices(terminal, self.state_labels, initial)
+        effects = None
         if slopes is not None or origin is not None:
-            covariates, tables["effects"] = read_effects(
-                slopes, origin, {name: tables[name].shape for name in ("initial", "transition")}
-            )
-            self.spaces = dataclasses.replace(self.spaces, covariates=covariates)
-        if reward is not None:
-            tables["reward"] = by_observation(reward, self.spaces, shapes)
-        if cost is not None:
-            tables["cost"] = cost_table(cost, self.spaces)
-        if hidden_reward is not None:
-            table = as_table("hidden_reward", hidden_reward)
-            if table.ndim == 2:
-                table = table[:, :, None, None]
-            if self.spaces.channels:
-                shapes.sizes["O"] = 1
-            shapes.check("hidden_reward", table, "ASSO", extra_steps=0, broadcast=True)
-            tables["hidden_reward"] = table
-
-        tables = jax.tree.map(_on_device, tables)
-        self.initial = tables["initial"]
-        self.transition = tables["transition"]
-        self.emission = tables["emission"]
-        self.first_emission = tables.get("first_emission")
-        self.reward = tables.get("reward")
-        self.cost = tables.get("cost")
-        self.hidden_reward = tables.get("hidden_reward")
-        self.effects = tables.get("effects")
+            driven = {"initial": initial.shape, "transition": transition.shape}
+            covariates, effects = read_effects(slopes, origin, driven)
+            spaces = dataclasses.replace(spaces, covariates=covariates)
+        self.spaces, self.effects = spaces, _on_device(effects)
+        self.initial, self.transition = _on_device((initial, transition))
+        self.emission, self.first_emission = _on_device((emission, first_emission))
+        self.reward = None if reward is None else _on_device(by_observation(reward, spaces, shapes))
+        self.cost = None if cost is None else _on_device(cost_table(cost, spaces))
+        self.hidden_reward = _on_device(_hidden_reward(hidden_reward, spaces, shapes))
         self.discount = check_discount(discount)
         self.horizon = shapes.horizon
         self.emission_given = emission_given
@@ -201,7 +193,7 @@ class POMDP(Summarised, eqx.Module):
         values = covariate_values(self.spaces.covariates, covariates)
         if values.ndim > 1:
             raise ValueError("covariates must give one value for each, which holds at every step")
-        tables = jax.tree.map(_on_device, tables_at(self, values))
+        tables = _on_device(tables_at(self, values))
         spaces = dataclasses.replace(self.spaces, covariates=None)
         return replaced(self, **tables, effects=None, spaces=spaces)
 
@@ -234,7 +226,6 @@ class POMDP(Summarised, eqx.Module):
 
 
 def check_emission_given(emission_given: Any) -> None:
-    """Refuse anything but the three emission forms."""
     if emission_given not in tuple(EMISSION_AXES):
         raise ValueError(
             f'emission_given must be "state", "action" or "move", not {emission_given!r}'
@@ -246,7 +237,7 @@ def step_tables(model: POMDP) -> dict[str, int]:
     emission = jax.tree.leaves(model.emission, lambda node: isinstance(node, Emission))[0]
     stepped = {
         "transition": model.transition.ndim > 3,
-        "emission": by_step(emission, model.emission_given),
+        "emission": _by_step(emission, model.emission_given),
         "reward": any(table.ndim > 1 for table in jax.tree.leaves(model.reward)),
         "hidden_reward": model.hidden_reward is not None and model.hidden_reward.ndim > 4,
     }
@@ -255,7 +246,6 @@ def step_tables(model: POMDP) -> dict[str, int]:
 
 
 def check_model(model: Any) -> None:
-    """Refuse anything but a POMDP, pointing to `.model` where a result was passed."""
     if not isinstance(model, POMDP):
         hint = "; pass its .model" if hasattr(model, "model") else ""
         raise ValueError(f"expected a POMDP, not a {type(model).__name__}{hint}")
@@ -273,7 +263,6 @@ def with_task(
     The result always has a horizon. Step-dependent tables are cut to it.
     """
     check_model(model)
-    changes: dict[str, Any] = {}
     if reward is not None:
         model = replaced(model, reward=None, hidden_reward=None)
     if horizon is not None:
@@ -281,41 +270,213 @@ def with_task(
         model = shortened(model, horizon)
     shapes = Shapes(horizon or model.horizon)
     if reward is not None:
-        changes["reward"] = jax.tree.map(_on_device, by_observation(reward, model.spaces, shapes))
+        model = replaced(model, reward=_on_device(by_observation(reward, model.spaces, shapes)))
     if cost is not None:
-        changes["cost"] = _on_device(cost_table(cost, model.spaces))
+        model = replaced(model, cost=_on_device(cost_table(cost, model.spaces)))
     if shapes.horizon is None:
         raise ValueError("the model has no horizon; pass horizon=, the number of actions")
-    if discount is not None:
-        changes["discount"] = check_discount(discount)
-    return replaced(model, horizon=shapes.horizon, **changes)
+    discount = model.discount if discount is None else check_discount(discount)
+    return replaced(model, horizon=shapes.horizon, discount=discount)
 
 
 def shortened(model: POMDP, horizon: int) -> POMDP:
     """The model with its step-dependent tables cut to `horizon` actions."""
-    return replaced(model, **{name: _cut(model, name, horizon) for name in step_tables(model)})
 
-
-def reward_table(reward: Reward, spaces: Spaces, horizon: int) -> Any:
-    """A user's reward by observation as a checked table, `[O]` or `[horizon + 1, O]`."""
-    return by_observation(reward, spaces, Shapes(horizon))
-
-
-def _cut(model: POMDP, name: str, horizon: int) -> Any:
-    """The first steps of a step-dependent table, or of each channel's."""
-    extra, tables = step_tables(model)[name], getattr(model, name)
-    rank = 2 if name == "reward" else 0  # only some channels' rewards may have a step axis
-
-    def cut(table: Any) -> Any:
-        if table.ndim >= rank and len(table) < horizon + extra:
+    def cut(name: str, extra: int, table: Any) -> Any:
+        if name == "reward" and table.ndim == 1:  # only some channels' may have a step axis
+            return table
+        if len(table) < horizon + extra:
             raise ValueError(
                 f"horizon is {horizon}, but the model's {name} changes with the step and "
                 f"covers only {len(table) - extra} actions"
             )
-        longer = table.ndim >= rank and len(table) > horizon + extra
-        return table[: horizon + extra] if longer else table
+        return table[: horizon + extra] if len(table) > horizon + extra else table
 
-    return jax.tree.map(cut, tables)
+    tables = {
+        name: jax.tree.map(functools.partial(cut, name, extra), getattr(model, name))
+        for name, extra in step_tables(model).items()
+    }
+    return replaced(model, **tables)
+
+
+class Shapes:
+    """The sizes seen so far, against which each further table is checked."""
+
+    def __init__(self, horizon: int | None, **sizes: int) -> None:
+        self.horizon, self.sizes = horizon, sizes
+
+    def check(
+        self,
+        name: str,
+        table: Any,
+        axes: str,
+        extra_steps: int | None = None,
+        broadcast: bool = False,
+    ) -> None:
+        """Refuse a table that lacks these `axes`, one letter each.
+
+        Unless `extra_steps` is None it may have a step axis in front, that much longer than the
+        horizon. With `broadcast`, any axis may have size 1.
+        """
+        shape = table.shape
+        fits = len(shape) == len(axes) or (len(shape) == len(axes) + 1 and extra_steps is not None)
+        fits = fits and 0 not in shape
+        if fits and len(shape) > len(axes):
+            actions = shape[0] - (extra_steps or 0)
+            self.horizon = self.horizon or actions or None
+            fits = actions == self.horizon
+        for axis, size in zip(axes, shape[-len(axes) :], strict=False) if fits else ():
+            fits &= (broadcast and size == 1) or self.sizes.setdefault(axis, size) == size
+        if not fits:
+            forms = [", ".join(axes)]
+            if extra_steps is not None:
+                forms.append(("horizon + 1, " if extra_steps else "horizon, ") + forms[0])
+            known = {axis: size for axis, size in self.sizes.items() if axis in axes}
+            if self.horizon and extra_steps is not None:
+                known["horizon"] = self.horizon
+            raise ValueError(
+                f"{name} has shape {list(shape)}, but must be "
+                + " or ".join(f"[{form}]" for form in forms)
+                + (" with " if known else "")
+                + ", ".join(f"{axis} = {size}" for axis, size in known.items())
+            )
+
+    def probabilities(
+        self, name: str, given: Any, axes: str, extra_steps: int | None = None
+    ) -> Any:
+        """A checked table of distributions. Rows typed with few digits are made to sum to 1."""
+        table = as_table(name, given)
+        self.check(name, table, axes, extra_steps)
+        check_distributions(name, table)
+        return table if is_traced(table) else normalised(table)
+
+
+def _by_symbol(
+    emission: Any, first: Any, labels: Any, given: str, spaces: Spaces, shapes: Shapes
+) -> tuple[Spaces, Any, Any]:
+    """The spaces, emission and first emission of a model without channels."""
+    emission = shapes.probabilities("emission", emission, EMISSION_AXES[given], given == "state")
+    parts = len(spaces.rewards or (0,)) * (1 + spaces.ends)
+    if shapes.sizes["O"] % parts:
+        raise ValueError(
+            f"the last axis of emission has size {shapes.sizes['O']}, but reward_values and "
+            f"ends make it a multiple of {parts}"
+        )
+    shapes.sizes["O"] //= parts
+    if first is not None:
+        first = shapes.probabilities("first_emission", first, "SO")
+    labels = as_labels("observation_labels", labels, shapes.sizes["O"])
+    return dataclasses.replace(spaces, observations=labels), emission, first
+
+
+def _by_channel(
+    emission: Any, first: Any, labels: Any, given: str, spaces: Spaces, shapes: Shapes
+) -> tuple[Spaces, Any, Any]:
+    """The same for a model with channels."""
+    outcomes = dict(spaces.emitted)
+    names = [name for name in emission if name not in outcomes]
+    if not names or not all(name in emission for name in outcomes):
+        raise ValueError(f"emission must hold a table for each of {['a channel', *outcomes]}")
+    labelled = [name for name in names if not isinstance(emission[name], Emission)]
+    if first is not None and (not isinstance(first, Mapping) or set(first) != set(names)):
+        raise ValueError(f"first_emission must be a mapping with the channels {names}")
+    fits = isinstance(labels, Mapping) and set(labelled) <= set(labels) <= set(names)
+    if labels is not None and not fits:
+        raise ValueError(f"observation_labels must be a mapping with the channels {labelled}")
+
+    def read(argument: str, name: Any, table: Any, form: str, steps: int | None) -> Any:
+        if name in labelled or name in outcomes:
+            return shapes.probabilities(f"{argument}[{name!r}]", table, EMISSION_AXES[form], steps)
+        if type(table) is not type(emission[name]):
+            raise ValueError(f"{argument}[{name!r}] must be a {type(emission[name]).__name__} too")
+        shapes.check(f"{argument}[{name!r}]", table, MEASUREMENT_AXES[form], steps)
+        return table
+
+    tables, firsts, channels = OrderedDict(), OrderedDict(), []
+    for name in (*names, *outcomes):
+        shapes.sizes.pop("O", None)
+        if name in outcomes:
+            shapes.sizes["O"] = len(outcomes[name])
+        tables[name] = read("emission", name, emission[name], given, given == "state")
+        if first is not None and name in names:
+            firsts[name] = read("first_emission", name, first[name], "state", None)
+        if name in labelled:
+            own = labels and labels[name]
+            own = as_labels(f"observation_labels[{name!r}]", own, shapes.sizes["O"])
+            channels.append((name, own))
+        elif name in names:
+            channels.append((name, Measured(emission[name].distribution)))
+    if len({_by_step(table, given) for table in tables.values()}) > 1:
+        raise ValueError("either every channel's emission changes with the step, or none does")
+    return dataclasses.replace(spaces, channels=tuple(channels)), tables, firsts or None
+
+
+def _by_step(emission: Any, given: str) -> bool:
+    """Whether one channel's emission has a step axis."""
+    axes = MEASUREMENT_AXES if isinstance(emission, Emission) else EMISSION_AXES
+    return len(emission.shape) > len(axes[given])
+
+
+def by_observation(reward: Reward, spaces: Spaces, shapes: Shapes) -> Any:
+    """`[O]` or `[horizon + 1, O]`; with channels, one such table for each.
+
+    A measurement's has one entry: what each unit of its reading pays.
+    """
+    if spaces.channels is None:
+        return _reward_table("reward", reward, "observations", spaces.observations, shapes)
+    channels = dict(spaces.channels)
+    if not isinstance(reward, Mapping) or not all(name in channels for name in reward):
+        name, labels = spaces.channels[0]
+        example = {name: 1.0 if name in spaces.measured else {labels[0]: 1.0}}
+        raise ValueError(
+            f"reward must map some of the channels {list(channels)} to what they pay, as in "
+            f"{example}, not {reward!r}"
+        )
+    return OrderedDict(
+        (name, _reward_table(f"reward[{name!r}]", reward.get(name, {}), "labels", labels, shapes))
+        for name, labels in channels.items()
+    )
+
+
+def cost_table(cost: Reward, spaces: Spaces) -> Any:
+    """What each action costs, as `[A]`."""
+    table = _by_label("cost", cost, "actions", spaces.actions)
+    Shapes(None, A=len(spaces.actions)).check("cost", table, "A")
+    return table
+
+
+def _reward_table(name: str, given: Any, what: str, labels: Labels, shapes: Shapes) -> Any:
+    if isinstance(labels, Measured) and isinstance(given, Mapping) and given:
+        raise ValueError(f"{name} must be a number: what each unit of the reading pays")
+    table = _by_label(name, given, what, labels)
+    table = table[None] if isinstance(labels, Measured) and np.ndim(table) == 0 else table
+    shapes.sizes["O"] = len(labels)
+    shapes.check(name, table, "O", extra_steps=1)
+    return table
+
+
+def _by_label(name: str, given: Any, what: str, labels: Labels) -> Any:
+    # A pandas Series is a mapping too: its index, not its order, says what pays.
+    if hasattr(given, "items") and getattr(given, "ndim", 1) == 1:
+        amounts = {as_label(label): amount for label, amount in given.items()}
+        for label in amounts:
+            if label not in labels:
+                raise ValueError(
+                    f"{name} names {label!r}, which is not among the {what} {show(labels)}"
+                )
+        given = [amounts.get(label, 0.0) for label in labels]
+    return as_table(name, given)
+
+
+def _hidden_reward(given: Any, spaces: Spaces, shapes: Shapes) -> Any:
+    if given is None:
+        return None
+    table = as_table("hidden_reward", given)
+    table = table[:, :, None, None] if table.ndim == 2 else table
+    if spaces.channels:
+        shapes.sizes["O"] = 1
+    shapes.check("hidden_reward", table, "ASSO", extra_steps=0, broadcast=True)
+    return table
 
 
 def _emitted_rewards(reward_values: Any) -> tuple[float, ...] | None:
@@ -340,9 +501,7 @@ def _terminal_indices(terminal: Any, labels: Labels, initial: Any) -> tuple[int,
     return tuple(sorted(indices))
 
 
-def _on_device(table: Any) -> Any:
-    if is_traced(table):
-        return table
+def _on_device(tables: Any) -> Any:
     # Inside a user's traced function a constant table stays concrete, so it can still be read.
     with jax.ensure_compile_time_eval():
-        return jax.device_put(table)
+        return jax.tree.map(lambda own: own if is_traced(own) else jax.device_put(own), tables)

@@ -147,7 +147,6 @@ class Spaces:
 
     @property
     def symbols(self) -> int:
-        """The number of symbols."""
         return int(np.prod(self.symbol_shape))
 
     @cached_property
@@ -196,7 +195,6 @@ class Spaces:
         return np.array([label_index(name, parts[name], own) for name, own in self.channels or ()])
 
     def action_index(self, action: Any) -> int:
-        """The index of one action."""
         if as_label(action) not in self.actions:
             raise ValueError(f"action {action!r} is not among {show(self.actions)}")
         return self.actions.index(as_label(action))

@@ -11,9 +11,8 @@ from omle_jax.base.arrays import AnyArray, namespace
 from omle_jax.base.checks import check_count, check_discount, check_horizon, check_number
 from omle_jax.base.display import Summarised
 from omle_jax.model.policy import Horizon, is_endless
-from omle_jax.model.pomdp import Reward, reward_table
+from omle_jax.model.pomdp import Reward, Shapes, by_observation, cost_table
 from omle_jax.model.spaces import Spaces, as_labels, as_reward_values, positions, show
-from omle_jax.model.tables import cost_table
 
 # The actions in a stretch of a continuing task: enough that a fit loses little at its start.
 STRETCH = 100
@@ -89,7 +88,8 @@ class Task(Summarised, eqx.Module):
         )
         self.horizon = horizon if is_endless(horizon) else check_horizon(horizon)
         self.discount = check_discount(discount)
-        self.reward = None if reward is None else reward_table(reward, self.spaces, self.longest)
+        shapes = Shapes(self.longest)
+        self.reward = None if reward is None else by_observation(reward, self.spaces, shapes)
         if self.continuing and self.discount == 1:
             raise ValueError("an infinite horizon needs a discount below 1; pass discount=")
         if self.continuing and self.reward is not None and self.reward.ndim > 1:
