@@ -11,7 +11,7 @@ from test_plan import TIGER, float64, hard_model  # noqa: F401
 
 import omle_jax as om
 from omle_jax.planning import belief_graph, discounted, numerics, policy_graph, problem, solver
-from omle_jax.planning.interpolation import mixtures
+from omle_jax.planning.belief_graph import mixtures
 
 pytestmark = pytest.mark.usefixtures("float64")
 

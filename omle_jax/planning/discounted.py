@@ -6,13 +6,12 @@ import numpy as np
 
 from omle_jax.model.policy import Policy
 from omle_jax.model.spaces import Spaces
-from omle_jax.planning.belief_graph import BeliefGraph, add_points
-from omle_jax.planning.lower_bound import Nodes, blind_links, cyclic_policy, opening_nodes
+from omle_jax.planning.belief_graph import BeliefGraph
+from omle_jax.planning.lower_bound import Nodes, linked_policy, opening_nodes
 from omle_jax.planning.policy_graph import PolicyGraph
 from omle_jax.planning.problem import Problem
 from omle_jax.planning.sampling import (
     Sample,
-    action_weights,
     belief_bytes,
     next_beliefs,
     resampled,
@@ -49,7 +48,7 @@ class DiscountedBounds:
         self._most_beliefs = 0.6 * memory / belief_bytes(self._step.states, self._step.seen)
         self._root = Sample(problem.roots, problem.chances, np.ones(len(problem.roots)))
         self._exact = rounding = 1e-13 / (1 - self._step.discount) ** 2
-        self._graph = self._best = PolicyGraph.solved(self._step, blind_links(self._step), rounding)
+        self._graph = self._best = PolicyGraph.blind(self._step).evaluated(rounding)
         self._upper = BeliefGraph(problem)
         self._record, self._first_gap = self._earned(self._best), self._gap()
         self._exact = max(min(tolerance / 1000, 1e-8) * min(self._first_gap, 1), rounding)
@@ -99,9 +98,7 @@ class DiscountedBounds:
     def tighten(self, width: int, slack: float) -> bool:
         """Add up to `width` points to the belief graph, and solve it."""
         upper, room = self._upper, self._upper.size < self._graph_bytes
-        negligible, rng = self._negligible(), self._rng
-        visited = add_points(self._step, upper, self._graph, width, room, negligible, rng)
-        self._visited = [visited]
+        self._visited = [upper.add_points(self._graph, width, room, self._negligible(), self._rng)]
         upper.solve(max(self._gap() / 100, slack / 10))
         self._consider(self._best)
         return room
@@ -115,7 +112,7 @@ class DiscountedBounds:
             count, graph = len(graph.links), graph.evaluated(error)
             graph = graph.undominated(opening_nodes(graph, self._opening), 2 * self._exact)
         graph = graph.reached(opening_nodes(graph, self._opening), nearest_first=True)
-        policy = cyclic_policy(graph.links, opening_nodes(graph, self._opening), spaces)
+        policy = linked_policy([graph.links], 1, opening_nodes(graph, self._opening), spaces)
         return policy, self._earned(graph), graph.vectors, graph.links[:, 0]
 
     def _closed(self, graph: PolicyGraph, beliefs: np.ndarray, weight: np.ndarray) -> PolicyGraph:
@@ -142,13 +139,11 @@ class DiscountedBounds:
     def _forward(self, width: int) -> list[Sample]:
         step, graph, rng, most = self._step, self._graph, self._rng, self._most_beliefs
         informed = self._upper.values[: step.states]
-        # A policy that does little better than one repeated action is next_beliefs only in turns.
+        # A policy that does little better than one repeated action is followed only in turns.
         follows = self._sweeps % 2 or self._earned(graph) > self._blind + self._first_gap / 100
         optimism = OPTIMISM[self._sweeps % len(OPTIMISM)]
         starts = [f for f in self._ended + self._visited * (optimism == 1) if len(f.weight)]
-        starts = [
-            sample._replace(weight=sample.weight / sample.weight.sum() / 2) for sample in starts
-        ]
+        starts = [own._replace(weight=own.weight / own.weight.sum() / 2) for own in starts]
         samples = [resampled([self._root, *starts], width, rng)]
         self._sweeps, self._ended = self._sweeps + 1, []
         left_out, negligible = LEFT_OUT * self._gap(), self._negligible()
@@ -163,9 +158,7 @@ class DiscountedBounds:
                 break
             optimistic = bounds.argmax(1)
             own = graph.links[nodes, 0] if follows else optimistic
-            parts = next_beliefs(
-                step, sample, action_weights(own, optimistic, step, optimism, optimism / 10, rng)
-            )
+            parts = next_beliefs(step, sample, own, optimistic, optimism, optimism / 10, rng)
             sample = resampled_stream(parts, width_at(depth, width, step.discount), rng)
             if not len(sample.beliefs):
                 return samples

@@ -118,19 +118,18 @@ def _value(shown: POMDP, paid: POMDP, policy: Policy, indexed: Callable = contro
         other = own if paid is shown else reduced(paid)
         return replaced(own, reward=other.reward, opening_reward=other.opening_reward)
 
-    if policy.horizon < math.inf or is_traced(shown, paid, policy) or step_tables(paid):
-        return controller_value(process(dynamics), indexed(policy, shown))
-    exact = process(exact_dynamics)
-    value = _reachable_value(exact, jax.device_get(controller(policy, shown)))
-    if value is None and paid.horizon is not None:
-        return controller_value(process(dynamics), indexed(policy, shown))
-    if value is None:
-        with jax.enable_x64(True):
+    if policy.horizon == math.inf and not is_traced(shown, paid, policy) and not step_tables(paid):
+        exact = process(exact_dynamics)
+        value = _reachable_value(exact, jax.device_get(controller(policy, shown)))
+        if value is not None:
+            return value
+        if paid.horizon is None:
             moves = exact.transition / exact.transition.sum(-1, np.float64, keepdims=True)
-            value = float(
-                controller_value(replaced(exact, transition=moves), indexed(policy, shown))
-            )
-    return value
+            with jax.enable_x64(True):
+                return float(
+                    controller_value(replaced(exact, transition=moves), indexed(policy, shown))
+                )
+    return controller_value(process(dynamics), indexed(policy, shown))
 
 
 def _reachable_value(process: Dynamics, policy: Controller) -> float | None:
@@ -138,10 +137,8 @@ def _reachable_value(process: Dynamics, policy: Controller) -> float | None:
     has so many edges that the dense sums are quicker."""
     from scipy import sparse
 
-    chain, (nodes, states) = (
-        _Chain(process, policy),
-        (policy.successor.shape[1], len(process.opening.T)),
-    )
+    chain = _Chain(process, policy)
+    nodes, states = policy.successor.shape[1], process.opening.shape[1]
     chances = policy.weights[:, None, None] / policy.weights.sum(dtype=np.float64) * process.opening
     first = (policy.opening[..., None].astype(np.int64) * states + np.arange(states))[chances > 0]
     dense = process.horizon * nodes * process.reward.size * process.emission.shape[-1]
@@ -184,19 +181,13 @@ class _Chain:
     def __init__(self, process: Dynamics, policy: Controller) -> None:
         from scipy.sparse import csr_array
 
-        transition, emission, probs = (
-            process.transition[0],
-            process.emission[0],
-            policy.action_probs[0],
-        )
+        transition, emission = process.transition[0], process.emission[0]
+        probs, self._given = policy.action_probs[0], emission.shape[:3]
         self._reward, self._successor = process.reward[0].T, policy.successor[0]
         self._probs = probs / probs.sum(1, np.float64, keepdims=True)
         moves = csr_array(transition.reshape(-1, len(self._reward))).astype(np.float64)
         self._moves = (moves / moves.sum(1)[:, None]).tocsr()
-        self._symbols, self._given = (
-            csr_array(emission.reshape(-1, emission.shape[-1])),
-            emission.shape[:3],
-        )
+        self._symbols = csr_array(emission.reshape(-1, emission.shape[-1]))
         widest = (max(np.diff(table.indptr).max(), 1) for table in (self._moves, self._symbols))
         self.most_edges = int(np.count_nonzero(probs, axis=1).max()) * math.prod(map(int, widest))
 
@@ -217,12 +208,9 @@ class _Chain:
         to_arrivals = csr_array((weights, (pair, arrival)), (len(pairs), len(keys)))
 
         node, action, left, state = np.unravel_index(keys, arrivals)
-        seen = self._symbols[
-            np.ravel_multi_index((action, left, state), self._given, "clip")
-        ].tocoo()
-        later = self._successor[
-            node[seen.row], action[seen.row] % self._successor.shape[1], seen.col
-        ]
+        given = np.ravel_multi_index((action, left, state), self._given, "clip")
+        seen, action = self._symbols[given].tocoo(), action % self._successor.shape[1]
+        later = self._successor[node[seen.row], action[seen.row], seen.col]
         later = later.astype(np.int64) * states + state[seen.row]
         shape = len(keys), len(self._probs) * states
         return rewards, to_arrivals, csr_array((seen.data, (seen.row, later)), shape)
@@ -254,9 +242,8 @@ def controller_value(process: Dynamics, policy: Controller) -> Float[Array, ""]:
         values = fixed_point(lambda ahead: later(ahead, 0), paid(0), process.discount)
     else:
         values = paid(last := process.horizon - 1)
-        values = (
-            jax.lax.scan(back_up, values, jnp.arange(last), reverse=True)[0] if last else values
-        )
+        if last:
+            values = jax.lax.scan(back_up, values, jnp.arange(last), reverse=True)[0]
     total = (policy.weights[:, None, None] * process.opening * values[policy.opening]).sum()
     return process.opening_reward + total
 

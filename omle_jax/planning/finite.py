@@ -1,5 +1,6 @@
 """Both bounds for a finite horizon. A sweep draws beliefs for every step, then backs them up."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 
@@ -13,7 +14,6 @@ from omle_jax.planning.problem import IMPOSSIBLE, Problem, Step
 from omle_jax.planning.sampling import (
     SAME,
     Sample,
-    action_weights,
     fingerprint,
     next_beliefs,
     resampled,
@@ -35,13 +35,8 @@ _TIMED_FROM, _RESULT_SHARE = 0.1, 0.5
 class UpperBound:
     """One step's upper bound on the optimal value.
 
-    The optimal value V, extended to unnormalised beliefs, is convex and scales with them. So for
-    a point q with V(q) <= v, and any share c with c q <= b,
-
-        V(b) <= c v + V(b - c q),
-
-    and the informed bound covers the remainder. This is the sawtooth rule. It holds for any q,
-    so the choice of point affects only how tight the bound is.
+    It is `belief_graph.Interpolation` with one point in a mixture, which is the sawtooth rule: for
+    a point q with V(q) <= v, and any share c with c q <= b, V(b) <= c v + V(b - c q).
 
     Attributes:
         informed: `[A, S]`. No policy that starts with an action earns more from a state.
@@ -69,10 +64,6 @@ class UpperBound:
             nearest = self._sawtooth(by_state, self._landmarks[near], self._landmark_values[near])
             bound = np.minimum(bound, nearest)
         return bound
-
-    def action(self, beliefs: np.ndarray) -> np.ndarray:
-        """The action that the informed bound favours at each belief."""
-        return best_match(beliefs, self.informed)
 
     def tighten(self, step: Step, beliefs: np.ndarray, ahead: "UpperBound") -> None:
         """Back the bound up at `beliefs`, the weightiest first, and keep them as points."""
@@ -168,10 +159,7 @@ class FiniteBounds:
 
         If all that can add more than `slack` to the return fit in `width`, the gap closes to it.
         """
-
-        def expand(index: int, sample: Sample) -> Iterator[Sample]:
-            return self._undecided(index, sample, slack)
-
+        expand = functools.partial(self._undecided, slack=slack)
         self._back(self._forward(width, expand), width, upper=True)
         return True
 
@@ -199,10 +187,8 @@ class FiniteBounds:
     def _played(self, index: int, sample: Sample) -> Iterator[Sample]:
         step = self._steps[index]
         own = self._layers[index].action(sample.beliefs)
-        optimistic = self._uppers[index].action(sample.beliefs)
-        return next_beliefs(
-            step, sample, action_weights(own, optimistic, step, OPTIMISM, EXPLORATION, self._rng)
-        )
+        optimistic = best_match(sample.beliefs, self._uppers[index].informed)
+        return next_beliefs(step, sample, own, optimistic, OPTIMISM, EXPLORATION, self._rng)
 
     def _undecided(self, index: int, sample: Sample, slack: float) -> Iterator[Sample]:
         step = self._steps[index]

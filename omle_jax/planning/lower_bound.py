@@ -45,10 +45,7 @@ class Nodes:
         return np.einsum("bs,bs->b", beliefs, self.vectors[used].take(states, 1)[nodes])
 
     def best_backups(
-        self,
-        step: Step,
-        beliefs: np.ndarray,
-        taken: np.ndarray | None = None,
+        self, step: Step, beliefs: np.ndarray, taken: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best node one step earlier at each belief, among the actions `taken`, and its value.
 
@@ -82,7 +79,7 @@ class Nodes:
         return distinct, links, np.concatenate(vectors)
 
     def completed(self, step: Step, beliefs: np.ndarray, links: np.ndarray) -> np.ndarray:
-        """Fill in the successors for emission that are ruled out, and for nothing seen.
+        """Fill in the successors for symbols that are ruled out, and for nothing seen.
 
         A surprise is read as if the belief had been uniform. A symbol that no state can give is
         read as nothing seen.
@@ -199,15 +196,13 @@ def layered_policy(layers: list[np.ndarray], start: np.ndarray, spaces: Spaces) 
         reached, renumbered = np.unique(links[:, 1:], return_inverse=True)
         links[:, 1:] = renumbered.reshape(len(links), -1)
         kept.append(links)
-    return _policy(kept, len(kept) - 1, opening, spaces)
+    return linked_policy(kept, len(kept) - 1, opening, spaces)
 
 
-def cyclic_policy(links: np.ndarray, start: np.ndarray, spaces: Spaces) -> Policy:
-    """Nodes whose successors are among themselves."""
-    return _policy([links], 1, start, spaces)
-
-
-def _policy(layers: list[np.ndarray], moves: int, opening: np.ndarray, spaces: Spaces) -> Policy:
+def linked_policy(
+    layers: list[np.ndarray], moves: int, opening: np.ndarray, spaces: Spaces
+) -> Policy:
+    """Layers of links, of which the first `moves` have successors. With cycles, that is all."""
     observations, rewards, _ = spaces.symbol_shape
     nodes = max(map(len, layers))
     action_probs = np.zeros((len(layers), nodes, len(spaces.actions)), float_type())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
-from omle_jax.planning.lower_bound import Nodes, dominators
+from omle_jax.planning.lower_bound import Nodes, blind_links, dominators
 from omle_jax.planning.numerics import solve
 from omle_jax.planning.problem import Step
 
@@ -40,11 +40,10 @@ class PolicyGraph(Nodes):
         self._witnesses, self._inherited = [witnesses], len(links)
 
     @classmethod
-    def solved(cls, step: Step, links: np.ndarray, error: float) -> "PolicyGraph":
-        """The graph with these links. Its witnesses are uniform."""
-        uniform = np.broadcast_to(1 / step.states, (len(links), step.states))
-        graph = cls(step, links, uniform, step.reward[links[:, 0]], np.inf)
-        return graph.evaluated(error)
+    def blind(cls, step: Step) -> "PolicyGraph":
+        """The nodes that repeat one action, not yet evaluated. Their witnesses are uniform."""
+        uniform = np.broadcast_to(1 / step.states, step.reward.shape)
+        return cls(step, blind_links(step), uniform, step.reward.copy(), np.inf)
 
     @property
     def witnesses(self) -> np.ndarray:
@@ -130,16 +129,14 @@ class PolicyGraph(Nodes):
                 break
         depth[starts[-1]] = -1
         kept = np.flatnonzero(depth < np.inf)
-        return self._only(kept[np.argsort(depth[kept], kind="stable")] if nearest_first else kept)
-
-    def _replaced(self, replacement: np.ndarray, starts: np.ndarray) -> "PolicyGraph":
-        links = np.column_stack([self.links[:, 0], replacement[self.links[:, 1:]]])
-        graph = PolicyGraph(self._step, links, self.witnesses, self.vectors, np.inf)
-        return graph.reached(replacement[starts])
-
-    def _only(self, kept: np.ndarray) -> "PolicyGraph":
+        kept = kept[np.argsort(depth[kept], kind="stable")] if nearest_first else kept
         number = np.zeros(len(self.links), np.int32)
         number[kept] = np.arange(len(kept))
         links = self.links[kept].astype(np.int32)
         links[:, 1:] = number[links[:, 1:]]
         return PolicyGraph(self._step, links, self.witnesses[kept], self.vectors[kept], self.error)
+
+    def _replaced(self, replacement: np.ndarray, starts: np.ndarray) -> "PolicyGraph":
+        links = np.column_stack([self.links[:, 0], replacement[self.links[:, 1:]]])
+        graph = PolicyGraph(self._step, links, self.witnesses, self.vectors, np.inf)
+        return graph.reached(replacement[starts])

@@ -20,7 +20,7 @@ from omle_jax.planning.numerics import blocks, check_clock
 
 # Below this, dividing by a branch's probability could overflow; it adds nothing to any value.
 IMPOSSIBLE = 1e-200
-# From this many states, tables may be sparse, and beliefs that are branch this many at a time, over
+# From this many states, tables may be sparse. Sparse beliefs then branch this many at a time, over
 # only the states that they can reach.
 SPARSE_FROM, SPARSE_BLOCK = 128, 8
 # Tables of more entries than this are read as they are stored, without a float64 copy.
@@ -51,12 +51,12 @@ class Outcomes(NamedTuple):
 
 
 class Step(ABC):
-    """One step with S states, A actions and Y symbols. `reward` is `[A, S]`."""
+    """One step of `Dynamics`, with S states, A actions and Y symbols. `reward` is `[A, S]`."""
 
-    def __init__(self, moves: list[Any], seen: int, reward: np.ndarray, discount: float) -> None:
-        self.reward, self.discount, self.seen = reward, discount, seen
+    def __init__(self, discount: float, transition: Any, emission: Any, reward: np.ndarray) -> None:
+        self.reward, self.discount, self.seen = reward, discount, emission.shape[-1]
         self.actions, self.states = reward.shape
-        self._moves = moves
+        self._moves = _moves(transition, emission.shape[1] == 1 and is_sparse(transition))
 
     @cached_property
     def uniform_outcomes(self) -> Outcomes:
@@ -92,17 +92,13 @@ class Step(ABC):
     def _expected(self, actions: np.ndarray, ahead: np.ndarray) -> np.ndarray:
         """`[N, S]`: the mean of `ahead` `[N, Y, S]` after each of N actions."""
 
-    @abstractmethod
-    def _best_ahead(self, values: np.ndarray) -> np.ndarray:
-        """`[A, S]`: the mean of the best of `values`, chosen knowing the symbol and state left."""
-
     def back_up(self, actions: np.ndarray, ahead: np.ndarray) -> np.ndarray:
         """The values `[N, S]` of N nodes, from their successors' values `[N, Y, S]`."""
         return self.reward[actions] + self.discount * self._expected(actions, ahead)
 
+    @abstractmethod
     def informed(self, values: np.ndarray) -> np.ndarray:
         """One step of the fast informed bound (Hauskrecht, 2000), from `[A, S]` to `[A, S]`."""
-        return self.reward + self.discount * self._best_ahead(values)
 
     def possible_moves(self) -> float:
         """At most how many combinations of state, action, symbol and arrival can occur."""
@@ -134,10 +130,8 @@ class Step(ABC):
 class _ByArrival(Step):
     """What is seen does not depend on the state left, so moving and seeing stay two factors."""
 
-    def __init__(
-        self, moves: list[Any], emission: np.ndarray, reward: np.ndarray, discount: float
-    ) -> None:
-        super().__init__(moves, emission.shape[-1], reward, discount)
+    def __init__(self, discount: float, transition: Any, emission: Any, reward: np.ndarray) -> None:
+        super().__init__(discount, transition, emission, reward)
         by_symbol = np.ascontiguousarray(emission[:, 0].transpose(0, 2, 1))
         self._emission = np.broadcast_to(by_symbol, (self.actions, self.seen, self.states))
 
@@ -198,25 +192,23 @@ class _ByArrival(Step):
                 arrived[rows] = (moves @ arrived[rows].T).T
         return arrived
 
-    def _best_ahead(self, values: np.ndarray) -> np.ndarray:
+    def informed(self, values: np.ndarray) -> np.ndarray:
         best = np.empty_like(self.reward)
         for action, moves in enumerate(self._moves):
             check_clock()
             weighted = self._emission[action].T[:, None] * values.T[:, :, None]
             ahead = moves @ weighted.reshape(self.states, -1)
             best[action] = ahead.reshape(weighted.shape).max(1).sum(1)
-        return best
+        return self.reward + self.discount * best
 
 
 class _ByMove(Step):
     """What is seen depends on the whole move, so one table holds P(symbol, arrival | state)."""
 
-    def __init__(
-        self, moves: list[Any], emission: np.ndarray, reward: np.ndarray, discount: float
-    ) -> None:
-        super().__init__(moves, emission.shape[-1], reward, discount)
-        transition = np.stack(moves)
-        self._joint = np.ascontiguousarray((transition[..., None] * emission).transpose(1, 0, 3, 2))
+    def __init__(self, discount: float, transition: Any, emission: Any, reward: np.ndarray) -> None:
+        super().__init__(discount, transition, emission, reward)
+        moves = np.stack(self._moves)
+        self._joint = np.ascontiguousarray((moves[..., None] * emission).transpose(1, 0, 3, 2))
 
     def branches(self, beliefs: np.ndarray, taken: np.ndarray | None = None) -> Outcomes:
         joint = beliefs @ self._joint.reshape(self.states, -1)
@@ -229,20 +221,8 @@ class _ByMove(Step):
         by_action = ahead.reshape(len(ahead), -1) @ self._joint.reshape(self.reward.size, -1).T
         return by_action.reshape(-1, self.states, self.actions)[np.arange(len(ahead)), :, actions]
 
-    def _best_ahead(self, values: np.ndarray) -> np.ndarray:
-        return (self._joint @ values.T).max(-1).sum(-1).T
-
-
-def make_step(
-    discount: float, transition: np.ndarray, emission: np.ndarray, reward: np.ndarray
-) -> Step:
-    """A step from one step of `Dynamics`. The rows of `transition` are made to sum to 1."""
-    by_move = emission.shape[1] > 1
-    moves = [table.astype(np.float64) for table in transition] if by_move else _compact(transition)
-    moves = [table * (1 / table.sum(1))[:, None] for table in moves]
-    if not isinstance(moves[0], np.ndarray):
-        moves = [table.tocsr() for table in moves]
-    return (_ByMove if by_move else _ByArrival)(moves, emission, reward, discount)
+    def informed(self, values: np.ndarray) -> np.ndarray:
+        return self.reward + self.discount * (self._joint @ values.T).max(-1).sum(-1).T
 
 
 def _possible(chance: np.ndarray, taken: np.ndarray | None) -> tuple[Any, Any, Any]:
@@ -257,13 +237,14 @@ def is_sparse(transition: Any) -> bool:
     return table.shape[-1] >= SPARSE_FROM and int(np.count_nonzero(table)) <= table.size / 32
 
 
-def _compact(transition: np.ndarray) -> list[Any]:
-    """Each action's table in float64, and in sparse form where products are then faster."""
-    if not is_sparse(transition):
-        return list(transition.astype(np.float64))
+def _moves(transition: np.ndarray, sparse: bool) -> list[Any]:
+    """Each action's table in float64, with rows that sum to 1 there."""
+    if not sparse:
+        return [table * (1 / table.sum(1))[:, None] for table in transition.astype(np.float64)]
     from scipy.sparse import csr_array
 
-    return [csr_array(table).astype(np.float64) for table in transition]
+    tables = (csr_array(table).astype(np.float64) for table in transition)
+    return [(table * (1 / table.sum(1))[:, None]).tocsr() for table in tables]
 
 
 class Problem:
@@ -294,9 +275,10 @@ class Problem:
         self.spread = float(np.ptp(np.append(reward.max(1), [0] * ends))) / self.scale
         tables = process.transition, process.emission, (reward - shift) / self.scale
         self.steps: list[Step] = []
+        kind = _ByMove if process.emission.shape[2] > 1 else _ByArrival
         for index in range(max(map(len, tables))):
             check_clock()
-            self.steps.append(make_step(discount, *(at_step(table, index) for table in tables)))
+            self.steps.append(kind(discount, *(at_step(table, index) for table in tables)))
         if process.horizon == math.inf:
             self._offset = shift / (1 - discount)
         else:

@@ -53,24 +53,23 @@ def truncated(beliefs: np.ndarray, least: float) -> np.ndarray:
     return beliefs / beliefs.sum(1, keepdims=True)
 
 
-def action_weights(
+def next_beliefs(
+    step: Step,
+    sample: Sample,
     own: np.ndarray,
     optimistic: np.ndarray,
-    step: Step,
     optimism: float,
     exploration: float,
     rng: np.random.Generator,
-) -> np.ndarray:
-    """Shares `[B, A]` for the policy's own action, the upper bound's and a random one."""
-    rows, share = np.arange(len(own)), np.zeros((len(own), step.actions))
-    share[rows, rng.integers(step.actions, size=len(rows))] = exploration
-    share[rows, optimistic] = optimism
-    share[rows, own] = 1
-    return share
+) -> Iterator[Sample]:
+    """The beliefs that follow the policy's `own` action, the upper bound's and a random one.
 
-
-def next_beliefs(step: Step, sample: Sample, share: np.ndarray) -> Iterator[Sample]:
-    """The beliefs that come next when each action has its `share` `[B, A]` of a belief's weight."""
+    Those have 1, `optimism` and `exploration` times a belief's weight.
+    """
+    each, share = np.arange(len(own)), np.zeros((len(own), step.actions))
+    share[each, rng.integers(step.actions, size=len(each))] = exploration
+    share[each, optimistic] = optimism
+    share[each, own] = 1
     for rows, out in step.outcomes(sample.beliefs, share > 0):
         parent = rows[out.parent]
         weight = sample.weight[parent] * share[parent, out.action] * out.chance

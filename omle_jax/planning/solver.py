@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import enum
 import functools
 import math
 import time
@@ -117,7 +116,7 @@ def plan(
             if watch is not None:
                 watch(problem.returned(bounds.value), problem.returned(bounds.upper_bound))
 
-        stop, width = Stop.INTERRUPT, 0
+        stop, width = "interrupt", 0
         with contextlib.suppress(*[KeyboardInterrupt] if watch and not model.horizon else []):
             stop, width = refine(
                 bounds, tolerance, problem.spread, widest, deadline, chosen, report
@@ -129,14 +128,14 @@ def plan(
     value, upper_bound = problem.returned(value), problem.returned(bound)
     gap = f"the policy is within {upper_bound - value:.3g} of {best}"
     status = {
-        Stop.CLOSED: f"the gap closed: {gap}",
-        Stop.TIME: f"the time budget of {budget:g} s ended; {gap}. Raise seconds to narrow that",
-        Stop.SIZE: f"the size budget of {width:,} beliefs a step ended; {gap}. "
+        "closed": f"the gap closed: {gap}",
+        "time": f"the time budget of {budget:g} s ended; {gap}. Raise seconds to narrow that",
+        "size": f"the size budget of {width:,} beliefs a step ended; {gap}. "
         "Raise beliefs to narrow that",
-        Stop.INTERRUPT: f"interrupted; {gap}",
+        "interrupt": f"interrupted; {gap}",
     }[stop]
     alphas = problem.by_state(vectors), actions.astype(int), model.state_labels
-    return Plan(policy, value, upper_bound, stop is Stop.CLOSED, status, *alphas)
+    return Plan(policy, value, upper_bound, stop == "closed", status, *alphas)
 
 
 def _first_bounds(
@@ -217,15 +216,6 @@ def _steps(model: POMDP) -> int:
     return model.horizon or min(math.ceil(3 / (1 - float(model.discount))), _LONGEST)
 
 
-class Stop(enum.Enum):
-    """Why refinement ended."""
-
-    CLOSED = enum.auto()
-    TIME = enum.auto()
-    SIZE = enum.auto()
-    INTERRUPT = enum.auto()
-
-
 class Bounds(Protocol):
     """A policy's value and a bound on every other's, in mapped rewards.
 
@@ -235,18 +225,10 @@ class Bounds(Protocol):
 
     patience: int
     useful: float
-
-    @property
-    def value(self) -> float: ...
-    @property
-    def upper_bound(self) -> float: ...
-    @property
-    def precision(self) -> float:
-        """A gap that rounding alone can leave."""
-
-    @property
-    def reserve(self) -> float:
-        """About how many seconds the result will take, once the rounds have ended."""
+    value: float
+    upper_bound: float
+    precision: float  # a gap that rounding alone can leave
+    reserve: float  # about how many seconds the result will take, once the rounds have ended
 
     def wider(self, width: int, tightens: bool) -> int:
         """The width of the round after one of `width`."""
@@ -289,8 +271,8 @@ def refine(
     deadline: float,
     strict: bool,
     report: Callable[[], None],
-) -> tuple[Stop, int]:
-    """Run ever wider rounds until the gap closes or a budget ends. Also gives the last width.
+) -> tuple[str, int]:
+    """Run ever wider rounds. Returns why they ended ("closed", "time" or "size") and their width.
 
     The next round is of the kind that has lately closed more of the gap in a second. With an
     infinite `deadline` the clock affects nothing. Unless it is `strict`, the first round ends
@@ -308,7 +290,7 @@ def refine(
         return max(tolerance * at_stake, bounds.precision)
 
     tracks = [_Track(kind, min(NARROWEST, widest), bounds.patience) for kind in (False, True)]
-    stop = Stop.CLOSED
+    stop = "closed"
     # Even where a blind policy is optimal, one round makes it respond to what it sees.
     while gap() > allowed() or not tracks[0].width:
         report()
@@ -316,7 +298,7 @@ def refine(
         left = deadline - began - bounds.reserve
         able = [track for track in tracks if track.next_width(left)]
         if not able:
-            stop = Stop.TIME if any(track.patience for track in tracks) else Stop.SIZE
+            stop = "time" if any(track.patience for track in tracks) else "size"
             break
         track = max(able, key=lambda t: (t.spent < LEAST_SHARES[t.tightens] * spent, t.rate))
         width = track.next_width(left)
@@ -325,7 +307,7 @@ def refine(
             with until(deadline - bounds.reserve if strict or tracks[0].width else math.inf):
                 room = bounds.tighten(width, slack) if track.tightens else bounds.improve(width)
         except OutOfTime:
-            stop = Stop.TIME
+            stop = "time"
             break
         track.width, track.seconds = width, time.monotonic() - began
         cost = SHORTEST_ROUND if math.isinf(deadline) else max(track.seconds, SHORTEST_ROUND)
@@ -335,4 +317,4 @@ def refine(
         track.spent += cost
         track.wanted = min(bounds.wider(width, track.tightens), widest) if room else width
         track.patience -= track.wanted == width and gain < bounds.useful
-    return Stop.CLOSED if gap() <= allowed() else stop, tracks[0].width
+    return "closed" if gap() <= allowed() else stop, tracks[0].width
