@@ -71,11 +71,10 @@ class Columns:
         """Padded columns, with only the first `steps` actions of each episode and no padding."""
 
         def kept(values: Any, extra: int, _: Any) -> np.ndarray:
-            if (steps + extra == values.shape[1]).all():
-                return np.reshape(
-                    np.asarray(values), (len(steps) * values.shape[1], *values.shape[2:])
-                )
-            return np.asarray(values)[np.arange(values.shape[1]) < steps[:, None] + extra]
+            values, width = np.asarray(values), values.shape[1]
+            if (steps + extra == width).all():
+                return values.reshape(len(steps) * width, *values.shape[2:])
+            return values[np.arange(width) < steps[:, None] + extra]
 
         return self.each(kept)
 

@@ -172,9 +172,8 @@ class Episodes(Summarised, eqx.Module):
         if len(names) == len(parts):
             widest = max(text.shape[1] for text in names)
             ids = np.concatenate([np.pad(t, ((0, 0), (0, widest - t.shape[1]))) for t in names])
-        steps, endings = map(
-            np.concatenate, zip(*((p.steps, p.endings) for p in parts), strict=True)
-        )
+        steps = np.concatenate([part.steps for part in parts])
+        endings = np.concatenate([part.endings for part in parts])
         index = RowIndex.join([part.index for part in parts])
         first, *rest = parts
         # A learner joins episodes of one kind every round.

@@ -66,13 +66,13 @@ class RowIndex:
 
     def to_record(self) -> dict[str, Any]:
         """The fields as JSON values and arrays of numbers."""
-        text = self.values is not None and self.values.dtype == object
+        values: Any = self.values
         return {
             "key_columns": list(self.key),
             "step_codes": self.codes,
-            "step_values": self.values.tolist()
-            if self.values is not None and text
-            else self.values,
+            "step_values": values.tolist()
+            if values is not None and values.dtype == object
+            else values,
             "step_type": self.dtype,
         }
 
@@ -106,9 +106,8 @@ def packed(cells: Any) -> np.ndarray:
     """A pandas Index as the `values` of a `RowIndex`."""
     if getattr(cells, "asi8", None) is not None:
         return cells.asi8
-    return (
-        cells.to_numpy() if cells.dtype.kind in "iuf" else np.array(list(map(str, cells)), object)
-    )
+    numeric = cells.dtype.kind in "iuf"
+    return cells.to_numpy() if numeric else np.array(list(map(str, cells)), object)
 
 
 def unpacked(values: Any, dtype: str) -> Any:
@@ -130,14 +129,7 @@ def unpacked(values: Any, dtype: str) -> Any:
 
 
 def episodes_frame(data: "Episodes") -> "pd.DataFrame":
-    """One row per step, in the layout that `read_episodes` reads by default.
-
-    The columns are `episode`, `step`, `action`, `observation`, `reward`, `terminated` and a
-    simulation's hidden `state`, less those that the episodes have nothing for. Step t holds the
-    t-th action and what followed it. Step 0, which has no action, is there if any episode needs
-    it. Where ids repeat, `episode` is the position and a further column, `id`, has them. Channels
-    stand in for `observation`, each under its name, and covariates follow under theirs.
-    """
+    """The layout that `read_episodes` reads by default; `docs/tables.md` lists the columns."""
     import pandas as pd
 
     spaces, ids, steps = data.spaces, data.ids, np.asarray(data.steps)

@@ -31,9 +31,8 @@ class _Runs(NamedTuple):
         """The first `counts` entries of each sequence."""
         if (counts == self.counts).all():
             return self
-        return _Runs(
-            self.values[positions_within(self.counts) < counts.repeat(self.counts)], counts
-        )
+        kept = positions_within(self.counts) < counts.repeat(self.counts)
+        return _Runs(self.values[kept], counts)
 
 
 class Sequences(NamedTuple):
@@ -154,9 +153,8 @@ class Sequences(NamedTuple):
         return (("observation", Measured(kind_named(self.distribution).distribution)),)
 
     def _name(self, episode: Any) -> str:
-        return (
-            f"episode {int(episode) if self.ids is None else as_label(list(self.ids)[episode])!r}"
-        )
+        name = int(episode) if self.ids is None else as_label(list(self.ids)[episode])
+        return f"episode {name!r}"
 
     def _refuse(self, wrong: np.ndarray, message: str) -> None:
         if wrong.any():
@@ -201,11 +199,8 @@ class Sequences(NamedTuple):
         return indices, known or range(int(indices.max(initial=0)) + 1)
 
     def _reward_values(self, runs: _Runs) -> tuple[float, ...]:
-        paid, declared = (
-            runs.values.astype(np.result_type(runs.values, np.int8)),
-            self.reward_values,
-        )
-        observed = ~np.isnan(paid)
+        paid = runs.values.astype(np.result_type(runs.values, np.int8))
+        observed, declared = ~np.isnan(paid), self.reward_values
         self._refuse_entry(runs, np.isinf(paid), "the reward is infinite")
         if declared is None and not observed.any():
             raise ValueError("rewards holds no reward; leave it out, or pass reward_values")
