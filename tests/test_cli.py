@@ -20,7 +20,7 @@ from bandits import Bandit, assert_same_run
 import omle_jax as om
 from omle_jax.cli import learn as learn_command, pictures, terminal
 from omle_jax.cli.choices import make_learner, model_class
-from omle_jax.cli.learn_options import LEARNERS
+from omle_jax.cli.commands import LEARNERS
 from omle_jax.cli.main import app
 from omle_jax.run.learning import round_note
 
@@ -74,7 +74,7 @@ CACHED = """
 import os, pathlib, sys, types
 from omle_jax.cli import main, terminal
 
-def run(**flags):
+def run(flags):
     import jax
 
     found, entries = [], pathlib.Path(os.environ["XDG_CACHE_HOME"], "omle_jax")
@@ -100,7 +100,7 @@ def test_compilations_are_cached_and_a_damaged_or_unwritable_cache_is_harmless(t
 
 
 def test_the_version_names_the_kernel(omle, monkeypatch):
-    monkeypatch.setattr("omle_jax.cli.inspect.kernel_name", lambda: "xla")
+    monkeypatch.setattr("omle_jax.inference.native.kernel_name", lambda: "xla")
     assert omle("--version") == (0, f"omle {om.__version__}, CPU kernel xla\n", "")
 
 
@@ -118,7 +118,7 @@ class Finder:
         if name == place:
             Dropper()
 
-def run(**flags):
+def run(flags):
     try:
         Dropper()
         time.sleep(0.5), time.sleep(0.5)
@@ -149,14 +149,14 @@ def test_a_long_command_shows_signs_of_life_in_a_pipe(omle, monkeypatch):
     monkeypatch.setattr(terminal, "SECONDS_BETWEEN_LINES", 0.01)
     monkeypatch.setattr(terminal, "say", lambda text: "working" in text and spoke.set())
     monkeypatch.setattr(
-        "omle_jax.cli.inspect.run", lambda **_: terminal.Result([f"{spoke.wait(30)}"])
+        "omle_jax.cli.inspect.run", lambda _: terminal.Result([f"{spoke.wait(30)}"])
     )
     assert omle("inspect tiger").out == "True\n"
 
 
 def test_a_picture_that_cannot_be_written_does_not_withhold_the_result(omle, tmp_path, monkeypatch):
     monkeypatch.setattr(learn_command, "make_learner", lambda *_, **__: Bandit())
-    monkeypatch.setattr(pictures.plots, "policy", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(om.plots, "policy", lambda *_, **__: 1 / 0)
     (tmp_path / "run" / "returns.png").mkdir(parents=True)
     done = omle("learn FrozenLake-v1 --episodes 4 --cost 0=1 --json --out run")
     assert done.json["episodes"] == 4 and done.json["return"] < 0

@@ -6,7 +6,7 @@ import equinox as eqx
 
 from omle_jax import learners
 from omle_jax.analysis.revealing import revealing
-from omle_jax.cli.learn_options import AUTO, LEARNERS, MODEL_CLASS
+from omle_jax.cli.commands import AUTO, LEARNERS, MODEL_CLASS
 from omle_jax.model.core import emitting, joint, learner_spaces
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces

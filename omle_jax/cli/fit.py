@@ -1,6 +1,7 @@
 """`omle fit` and `omle decode`: the commands that read a table."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import sys
@@ -13,6 +14,7 @@ import numpy as np
 
 import omle_jax as om
 from omle_jax.cli import pictures
+from omle_jax.cli.commands import Decode, Fit, Layout, Reading
 from omle_jax.cli.sources import label_named, label_text, open_model, open_source
 from omle_jax.cli.terminal import Result, facts, grid
 from omle_jax.data.episodes import Episodes
@@ -31,33 +33,23 @@ from omle_jax.storage.archive import MODEL_FILE, RUN_FILE, read_archive, write_a
 _TABLES = ("decoded", "initial", "transition", "emission", "first_emission", "coefficients")
 # It holds the flags of a fit that is being saved, so that the same command can finish it.
 _UNFINISHED = ".unfinished-fit"
-# The flags that `decode` takes over from the fit. The others are in the model, or of one file.
-_LAYOUT = (
-    *("episode", "observation", "wide", "action", "reward", "terminated", "observation_first"),
-    *("step", "step_format", "gaps", "missing"),
-)
+# The flags that say how a fit reads its table, and that its model then holds.
+_IN_MODEL = ("channels", "distribution", "covariates", "bins", "like")
 _ANSWER = rb"([^\r\n]*,)?episode,(step,state|ahead),p_"
 _MOST_LISTED, _MOST_ROWS, _MOST_COLUMNS = 5, 40, 12
 _SAME_FIT = 0.1  # nats
 
 
-def run(
-    *,
-    table: Path,
-    states: str | None,
-    emission_given: Any,
-    seed: int,
-    out: Path | None,
-    quiet: bool,
-    **columns: Any,
-) -> Result:
+def run(flags: Fit) -> Result:
     """Read the table, fit it, and show the model."""
-    sizes, folder = _sizes(states), out and out.expanduser()
+    table, out, sizes = flags.table, flags.out, _sizes(flags.states)
+    folder, form = out and out.expanduser(), flags.emission_given and flags.emission_given.value
+    columns = _flags_of(Reading, flags) | {name: getattr(flags, name) for name in _IN_MODEL}
     data = om.read_episodes(table, **_keywords(columns))
-    progress = not quiet and sys.stderr.isatty()
-    settings = {"key": jax.random.key(seed), "emission_given": emission_given, "progress": progress}
+    key, progress = jax.random.key(flags.seed), not flags.quiet and sys.stderr.isatty()
+    settings: dict[str, Any] = {"key": key, "emission_given": form, "progress": progress}
     with claimed_folder(folder) if folder else contextlib.nullcontext():
-        command = json.dumps([str(table.resolve()), states, emission_given, seed, columns])
+        command = json.dumps([str(table.resolve()), flags.states, form, flags.seed, columns])
         if folder:
             _check_folder(folder, command)
         scores = None
@@ -66,7 +58,7 @@ def run(
             fitted, scores = choice.fits[choice.states], choice.scores
         else:
             fitted = om.fit(data, states=sizes[0], **settings)
-        files = _save(fitted, data, folder, command, columns) if folder else []
+        files = _save(fitted, data, folder, command, flags) if folder else []
 
     model = fitted.model
     score, starts = float(fitted.log_likelihood), np.asarray(fitted.restart_log_likelihoods)
@@ -100,57 +92,47 @@ def run(
     return Result([facts(title, rows), *_model_tables(model), *_coefficients(fitted)], fields)
 
 
-def decode(
-    *,
-    model: str,
-    table: Path,
-    out: Path | None,
-    ahead: int | None,
-    actions: str | None,
-    given: Any,
-    path: bool,
-    overwrite: bool,
-    quiet: bool,
-    **columns: Any,
-) -> Result:
+def decode(flags: Decode) -> Result:
     """Read the table as the model's own was read, score it, and decode or forecast it."""
+    model, table, out, ahead = flags.model, flags.table, flags.out, flags.ahead
     found, file = open_model(model, None), out and out.expanduser()
     if file:
-        check_replaceable(file, overwrite or None, lambda: opens_with(file, _ANSWER))
-    typed = {name: value for name, value in columns.items() if value}
+        check_replaceable(file, flags.overwrite or None, lambda: opens_with(file, _ANSWER))
+    typed = {name: value for name, value in _flags_of(Reading, flags).items() if value}
     other_shape = ("step", "step_format") if "wide" in typed else ("wide",) * ("step" in typed)
     usual = {name: own for name, own in _layout_of(model).items() if name not in other_shape}
     data = om.read_episodes(table, **_keywords(usual | typed), like=found)
     scores = np.asarray(om.log_likelihood(found, data), float)
     if ahead is None:
-        answer = om.decode(found, data, given=given, path=path)
+        answer = om.decode(found, data, given=flags.given, path=flags.path)
     else:
-        labels = found.spaces.actions
-        taken = [
-            label_named("--actions", text, labels, "actions") for text in _parts(actions or "")
-        ]
+        texts, labels = _parts(flags.actions or ""), found.spaces.actions
+        taken = [label_named("--actions", text, labels, "actions") for text in texts]
         answer = om.forecast(
             found, data, steps=ahead, actions=taken * ahead if len(taken) == 1 else taken or None
         )
     if file:
         write_csv(answer, file)
-    rows = {"data": _size(data), "log-likelihood": f"{scores.sum():.2f}"}
-    rows["saved"] = (
-        f"{len(answer):,} rows in {out}" if out else "nothing; --out FILE keeps all rows"
-    )
+    saved = f"{len(answer):,} rows in {out}" if out else "nothing; --out FILE keeps all rows"
+    rows = {"data": _size(data), "log-likelihood": f"{scores.sum():.2f}", "saved": saved}
     fields = {
         "log_likelihood": scores.sum(),
         "episodes": len(data),
         "rows": len(answer),
         "out": out,
+        "ids": data.ids,
+        "log_likelihoods": scores,
     }
-    fields |= {"ids": data.ids, "log_likelihoods": scores}
     title = f"{'Forecast' if ahead else 'Decoded'} {table} under {model}"
     return Result([facts(title, rows), _frame("First rows", answer.head(10))], fields)
 
 
 def _size(data: Episodes) -> str:
     return f"{len(data):,} episode{'s' * (len(data) != 1)} with {data.observed:,} observations"
+
+
+def _flags_of(group: type[Layout], flags: Reading) -> dict[str, Any]:
+    return {field.name: getattr(flags, field.name) for field in dataclasses.fields(group)}
 
 
 def _keywords(flags: dict[str, Any]) -> dict[str, Any]:
@@ -228,7 +210,7 @@ def _check_folder(folder: Path, command: str) -> None:
             raise ValueError(f"{folder} already holds {name}; use another folder, or delete that")
 
 
-def _save(fitted: Any, data: Episodes, folder: Path, command: str, flags: Any) -> list[str]:
+def _save(fitted: Any, data: Episodes, folder: Path, command: str, flags: Fit) -> list[str]:
     """Write the model, and then its tables, the decoded states and the plots; give their names."""
     unused = ["table", "action"][: 1 + (data.spaces.actions == range(1))]
     tables = {
@@ -241,8 +223,7 @@ def _save(fitted: Any, data: Episodes, folder: Path, command: str, flags: Any) -
     names = [MODEL_FILE, *tables, "decoded.csv"]
     with replacing(folder / _UNFINISHED) as file:
         file.write("\n".join([command, *names]).encode())
-    layout = {name: flags[name] for name in _LAYOUT}
-    write_archive(fitted.model, folder / MODEL_FILE, {"table": layout}, {})
+    write_archive(fitted.model, folder / MODEL_FILE, {"table": _flags_of(Layout, flags)}, {})
     for name, frame in tables.items():
         write_csv(frame, folder / name)
     write_csv(om.decode(fitted.model, data), folder / "decoded.csv")

@@ -1,15 +1,14 @@
-"""`omle inspect` and `omle --version`."""
+"""`omle inspect`."""
 
 import textwrap
 
 import numpy as np
 
-from omle_jax import __version__
 from omle_jax.analysis.revealing import revealing
 from omle_jax.cli.choices import CLEARLY_REVEALING, WINDOWS, model_class
+from omle_jax.cli.commands import Inspect
 from omle_jax.cli.sources import open_source
 from omle_jax.cli.terminal import Result, facts
-from omle_jax.inference.native import kernel_name
 from omle_jax.learners.driver import UNFINISHED
 from omle_jax.model.core import has_reward, joint, learner_spaces
 from omle_jax.model.pomdp import POMDP
@@ -17,14 +16,9 @@ from omle_jax.model.pomdp import POMDP
 _LARGE = 30  # states
 
 
-def version() -> Result:
-    """Name the version, and the CPU kernel in use."""
-    return Result([f"omle {__version__}, CPU kernel {kernel_name()}"])
-
-
-def run(*, source: str) -> Result:
+def run(flags: Inspect) -> Result:
     """Describe a model, a run with its model, a policy or episodes."""
-    thing = open_source(source)
+    thing = open_source(flags.source)
     blocks = [str(thing)]
     if isinstance(thing, POMDP):
         blocks += _assessment(thing)

@@ -65,6 +65,20 @@ def interruptible() -> Iterator[None]:
         raise KeyboardInterrupt
 
 
+@contextlib.contextmanager
+def single_interrupt() -> Iterator[None]:
+    """Raise Ctrl-C once, for work that catches it and goes on, within `interruptible`."""
+    usual = signal.getsignal(signal.SIGINT)
+    if not callable(usual) or usual is signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
 def _exit(*_: object) -> None:
     with contextlib.suppress(OSError):
         os.write(2, b"Interrupted.\n")

@@ -11,24 +11,23 @@ from typing import Any
 
 import jax
 
-from omle_jax.cli import sources
+from omle_jax.cli import pictures, sources
 from omle_jax.cli.choices import learner_class, make_learner, settings_of
-from omle_jax.cli.learn_options import AUTO, MODEL_CLASS
+from omle_jax.cli.commands import AUTO, MODEL_CLASS, Learn
 from omle_jax.cli.terminal import SECONDS_BETWEEN_LINES, Result, facts, say
 from omle_jax.environments.environment import simulate
 from omle_jax.learners.driver import Budget, Metrics
 from omle_jax.learners.protocol import Run
 from omle_jax.model.core import has_reward
 from omle_jax.model.dynamics import goes_on_for_ever, planning_task
-from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Spaces
-from omle_jax.problems import build
 from omle_jax.run.learning import learn, round_note
 from omle_jax.storage.archive import RUN_FILE
 from omle_jax.storage.folder import METRICS_FILE, saved_settings
 
 _EPISODES, _DETERMINISTIC_EPISODES, _STEPS = 300, 20_000, 20_000
 _XI, _HORIZON = 0.5, 10
+_SETTINGS = ("horizon", "discount", *Budget._fields, *MODEL_CLASS, "beta", "xi")
 # Without a step limit, the horizon is the longest of a few uniform episodes, and at most this.
 _TRIAL_EPISODES, _TRIAL_HORIZON = 20, 200
 
@@ -36,81 +35,64 @@ _TRIAL_EPISODES, _TRIAL_HORIZON = 20, 200
 Problem = tuple[Any, Spaces, dict[str, Any]]
 
 
-def run(
-    *,
-    problem: str,
-    learner: str,
-    seed: int,
-    reward: list[str] | None,
-    reward_values: str | None,
-    cost: list[str] | None,
-    out: Path | None,
-    resume: bool,
-    quiet: bool,
-    **flags: Any,
-) -> Result:
-    """Learn, and sum the run up. `flags` are the settings, each None where it was left out."""
-    name = learner.lower().replace("_", "-")
+def run(flags: Learn) -> Result:
+    """Learn, and sum the run up."""
+    name, problem, out = flags.learner.lower().replace("_", "-"), flags.problem, flags.out
     used = ("horizon", "discount", *Budget._fields, *settings_of(name))
-    flags["states"] = _states(flags["states"])
-    if flags["horizon"] is not None and flags["horizon"].is_integer():
-        flags["horizon"] = int(flags["horizon"])
-    given = {flag: value for flag, value in flags.items() if value is not None and flag in used}
-    values = sources.reward_list(reward_values)
+    typed = {flag: getattr(flags, flag) for flag in _SETTINGS} | {
+        "horizon": sources.horizon_in(flags.horizon),
+        "states": _states(flags.states),
+        "emission_given": flags.emission_given and flags.emission_given.value,
+    }
+    given = {flag: value for flag, value in typed.items() if value is not None and flag in used}
+    values = sources.reward_list(flags.reward_values)
     # A learner that takes no window sees one step at a time.
     known = {} if "window" in used else {"window": 1}
-    known |= (_saved_flags(out, given) if resume and out is not None else {}) | given
-    env, spaces, found = _problem(problem, known, reward, needs_states=name == "oom-ucb")
+    known |= (_saved_flags(out, given) if flags.resume and out is not None else {}) | given
+    env, spaces, found = _problem(problem, known, flags.reward, needs_states=name == "oom-ucb")
     settings = {"xi": _XI, **found, **known}
     if not known.keys() & set(Budget._fields):
         episodes = _DETERMINISTIC_EPISODES if name == "deterministic" else _EPISODES
         settings |= {"steps": _STEPS} if settings["horizon"] == math.inf else {"episodes": episodes}
     settings = {flag: settings[flag] for flag in used if settings.get(flag) is not None}
     chosen = _as_flags({flag: value for flag, value in settings.items() if flag not in given})
-    unused = _as_flags({f: v for f, v in flags.items() if v is not None and f not in used})
+    unused = _as_flags({f: v for f, v in typed.items() if v is not None and f not in used})
 
     opening = f"Learning {problem} with {name}" + f", choosing {chosen}" * bool(chosen)
     result = learn(
         env,
         make_learner(name, **settings),
         **{name: settings.get(name) for name in Budget._fields},
-        key=jax.random.key(seed),
+        key=jax.random.key(flags.seed),
         horizon=settings["horizon"],
         discount=settings["discount"],
-        reward=sources.rewards_in(reward, spaces),
+        reward=sources.rewards_in(flags.reward, spaces),
         reward_values=values,
-        cost=sources.costs_by_label(cost, spaces.actions),
-        callback=None if quiet else _reporter(opening, settings),
-        progress=not quiet and sys.stderr.isatty(),
+        cost=sources.costs_in(flags.cost, spaces),
+        callback=None if flags.quiet else _reporter(opening, settings),
+        progress=not flags.quiet and sys.stderr.isatty(),
         out=out,
-        resume=resume,
+        resume=flags.resume,
     )
-    files = []
-    if out is not None:
-        from omle_jax.cli.pictures import save_run_plots
-
-        files = [RUN_FILE, METRICS_FILE, *save_run_plots(result, out.expanduser())]
+    drawn = pictures.save_run_plots(result, out.expanduser()) if out else []
     rows = {
         "chosen for you": chosen or None,
         f"of no use to {name}": unused or None,
         **_outcome(result),
-        "saved": out and f"{', '.join(files)} in {out}",
+        "saved": out and f"{', '.join([RUN_FILE, METRICS_FILE, *drawn])} in {out}",
     }
     last = result.history[-1]
+    measured = ("steps", "optimal_value", "regret", "regret_high", "return")
     fields = {
         "episodes": len(result.data),
         "rounds": len(result.history),
         **({} if result.value is None else {"value": result.value}),
-        **{
-            k: last[k]
-            for k in ("steps", "optimal_value", "regret", "regret_high", "return")
-            if k in last
-        },
+        **{column: last[column] for column in measured if column in last},
         "states": result.model and result.model.states,
         "status": result.status,
         "problem": problem,
         "learner": name,
-        "seed": seed,
+        "seed": flags.seed,
         "settings": settings,
         "out": out,
     }
@@ -143,14 +125,11 @@ def _problem(
 ) -> Problem:
     """The problem that `text` names, with a choice for the flags that are not given."""
     horizon, path = given.get("horizon"), Path(text)
-    finite = None if horizon == math.inf else horizon
     # The name comes first, or `omle learn tiger --out tiger` could not be resumed.
-    if name := sources.built_in(text):
-        model: POMDP = build(name, finite)
-    elif path.expanduser().exists() or path.suffix.lower() in (".pomdp", ".omle"):
-        model = sources.open_model(text, finite)
-    else:
-        return _gym_problem(text, given, needs_states)
+    if (model := sources.built_in(text, horizon)) is None:
+        if not path.expanduser().exists() and path.suffix.lower() not in (".pomdp", ".omle"):
+            return _gym_problem(text, given, needs_states)
+        model = sources.open_model(text, horizon)
     reward, discount = sources.rewards_in(pairs, model.spaces), given.get("discount")
     if reward is None and not has_reward(model):
         raise ValueError("the model has no rewards; pass --reward LABEL=X, by observation")

@@ -6,44 +6,35 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from omle_jax import plots
+import omle_jax as om
 from omle_jax.cli.terminal import say
 from omle_jax.formats.atomic import opens_with, replacing
 from omle_jax.learners.protocol import Run
-from omle_jax.model.pomdp import POMDP
 
 Drawings = dict[str, Callable[[], Any]]
 
-FIT_PLOTS = ("progress", "beliefs", "states", "state_shares", "series", "transition", "emission")
+_DECODED, _TABLES = ["beliefs", "states", "state_shares", "series"], ["transition", "emission"]
+FIT_PLOTS = ("progress", *_DECODED, *_TABLES)
 
 
 def save_run_plots(run: Run, folder: Path) -> list[str]:
     """Draw what applies to a finished run. Returns the files' names."""
-    drawings: Drawings = {}
-    if "regret" in run.history.columns:
-        drawings["regret"] = partial(plots.regret, run)
-    else:
-        drawings["returns"] = partial(plots.returns, run)
+    drawings = _drawings(["regret" if "regret" in run.history.columns else "returns"], run)
     if "optimistic_value" in run.history.columns:
-        drawings["optimism"] = partial(plots.optimism, run)
+        drawings |= _drawings(["optimism"], run)
     if run.policy is not None:
-        drawings["policy"] = partial(plots.policy, run.policy, model=run.model)
+        drawings |= _drawings(["policy"], run.policy, model=run.model)
     if run.model is not None:
-        drawings |= _tables(run.model)
+        drawings |= _drawings(_TABLES, run.model)
     return _saved(drawings, folder)
 
 
 def save_fit_plots(fitted: Any, data: Any, folder: Path) -> list[str]:
     """Draw a fit's progress, its tables, its states, and its beliefs along the first episode."""
-    drawings: Drawings = {
-        "progress": partial(plots.fit_progress, fitted),
-        "beliefs": partial(plots.beliefs, fitted.model, data),
-        "states": partial(plots.states, fitted.model, data),
-        "state_shares": partial(plots.state_shares, fitted.model, data),
-    }
-    if data.spaces.measured:
-        drawings["series"] = partial(plots.series, fitted.model, data)
-    return _saved(drawings | _tables(fitted.model), folder)
+    decoded = [name for name in _DECODED if name != "series" or data.spaces.measured]
+    drawings: Drawings = {"progress": partial(om.plots.fit_progress, fitted)}
+    drawings |= _drawings(decoded, fitted.model, data) | _drawings(_TABLES, fitted.model)
+    return _saved(drawings, folder)
 
 
 def is_ours(picture: Path) -> bool:
@@ -51,8 +42,8 @@ def is_ours(picture: Path) -> bool:
     return picture.is_file() and opens_with(picture, rb"\x89PNG(?s:.{,100})Software\0omle_jax")
 
 
-def _tables(model: POMDP) -> Drawings:
-    return {name: partial(getattr(plots, name), model) for name in ("transition", "emission")}
+def _drawings(names: list[str], *arguments: Any, **keywords: Any) -> Drawings:
+    return {name: partial(getattr(om.plots, name), *arguments, **keywords) for name in names}
 
 
 def _saved(drawings: Drawings, folder: Path) -> list[str]:

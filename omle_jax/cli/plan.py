@@ -2,56 +2,41 @@
 
 import contextlib
 import math
-import signal
-from collections.abc import Iterator
-from pathlib import Path
 
 import omle_jax as om
-from omle_jax.cli.sources import costs_by_label, covariates_in, open_model, rewards_in
+from omle_jax.cli.commands import Plan
+from omle_jax.cli.interrupts import single_interrupt
+from omle_jax.cli.sources import costs_in, covariates_in, horizon_in, open_model, rewards_in
 from omle_jax.cli.terminal import Result, facts
 from omle_jax.formats.policy_writer import WRITERS, check_format
 from omle_jax.model.dynamics import goes_on_for_ever
-from omle_jax.model.policy import Horizon
 
 
-def run(
-    *,
-    model: str,
-    horizon: str | None,
-    discount: float | None,
-    reward: list[str] | None,
-    cost: list[str] | None,
-    covariates: list[str] | None,
-    bins: int | None,
-    tolerance: float,
-    seconds: float | None,
-    beliefs: int | None,
-    out: Path | None,
-    quiet: bool,
-) -> Result:
+def run(flags: Plan) -> Result:
     """Plan in the model, and give the policy's value beside the bound."""
+    out, discount, seconds = flags.out, flags.discount, flags.seconds
     if out is not None and out.expanduser().exists():
         raise ValueError(f"{out} exists; give the path of a new file for the policy")
-    steps = _horizon(horizon)
-    found = open_model(model, None if steps == math.inf else steps)
-    found = found.at(covariates_in(covariates, found.spaces))
+    steps = horizon_in(flags.horizon)
+    found = open_model(flags.model, steps)
+    found = found.at(covariates_in(flags.covariates, found.spaces))
     if steps is None:
         steps = math.inf if goes_on_for_ever(found, discount, None) else found.horizon
     foreign = out is not None and out.suffix.lower() in WRITERS
     if out is not None and foreign:
         check_format(out, steps or math.inf)
-    with _single_interrupt() if steps == math.inf else contextlib.nullcontext():
+    with single_interrupt() if steps == math.inf else contextlib.nullcontext():
         planned = om.plan(
             found,
             horizon=steps,
             discount=discount,
-            reward=rewards_in(reward, found.spaces),
-            cost=costs_by_label(cost, found.spaces.actions),
-            tolerance=tolerance,
+            reward=rewards_in(flags.reward, found.spaces),
+            cost=costs_in(flags.cost, found.spaces),
+            tolerance=flags.tolerance,
             seconds="auto" if seconds is None else None if seconds == math.inf else seconds,
-            beliefs=beliefs,
-            bins=bins,
-            progress=False if quiet else None,
+            beliefs=flags.beliefs,
+            bins=flags.bins,
+            progress=False if flags.quiet else None,
         )
     if out is not None and foreign:
         om.write_policy(planned, out, overwrite=False)
@@ -76,27 +61,4 @@ def run(
         "status": planned.status.replace("Raise ", "Raise --"),
         "policy saved": out,
     }
-    return Result([facts(f"Planned in {model}", rows)], fields)
-
-
-def _horizon(text: str | None) -> Horizon | None:
-    if text is not None and text.strip().lower() in ("inf", "infinite", "infinity"):
-        return math.inf
-    try:
-        return None if text is None else int(text)
-    except ValueError:
-        raise ValueError(f"--horizon takes a whole number or inf, not {text!r}") from None
-
-
-@contextlib.contextmanager
-def _single_interrupt() -> Iterator[None]:
-    """Raise Ctrl-C once, for `plan` to catch. Elsewhere it is repeated until the command ends."""
-    usual = signal.getsignal(signal.SIGINT)
-    if not callable(usual) or usual is signal.default_int_handler:
-        yield
-        return
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
+    return Result([facts(f"Planned in {flags.model}", rows)], fields)

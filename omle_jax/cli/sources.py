@@ -1,5 +1,6 @@
 """What a person typed, as the thing that it names: a model, a saved file, rewards by label."""
 
+import contextlib
 import math
 import zipfile
 from collections.abc import Hashable, Sequence
@@ -9,32 +10,35 @@ from typing import Any
 import omle_jax as om
 from omle_jax.cli.terminal import say
 from omle_jax.learners.driver import UNFINISHED
+from omle_jax.model.policy import Horizon
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Labels, Spaces, show
-from omle_jax.problems import BUILDERS, build
+from omle_jax.problems import BUILDERS
 
 BUILT_IN = f"the built-in problems are {', '.join(BUILDERS)}"
 
 
-def built_in(text: str) -> str | None:
-    """The name of the built-in problem that `text` spells, if any."""
-    name = text.lower().replace("_", "-")
-    return name if name in BUILDERS else None
+def built_in(text: str, horizon: Horizon | None) -> POMDP | None:
+    """The built-in problem that `text` spells, if any, with the horizon if that is a number."""
+    build = BUILDERS.get(text.lower().replace("_", "-"))
+    if build is None:
+        return None
+    return build() if horizon in (None, math.inf) else build(horizon=horizon)
 
 
-def open_source(text: str, horizon: int | None = None) -> Any:
+def open_source(text: str, horizon: Horizon | None = None) -> Any:
     """The file or folder at `text`, or else the built-in problem of that name."""
     path = Path(text).expanduser()
     if not text or not path.exists():
-        if name := built_in(text):
-            return build(name, horizon)
+        if model := built_in(text, horizon):
+            return model
         raise ValueError(f"there is no file or built-in problem {text!r}; {BUILT_IN}")
     if path.is_dir() or path.suffix == ".omle" or (path.is_file() and zipfile.is_zipfile(path)):
         return om.load(path)
     return om.read_pomdp(path)
 
 
-def open_model(text: str, horizon: int | None) -> POMDP:
+def open_model(text: str, horizon: Horizon | None) -> POMDP:
     """The model that `text` names; for a run, the one that it learned."""
     thing = open_source(text, horizon)
     model = getattr(thing, "model", thing)
@@ -53,12 +57,25 @@ def label_text(label: Hashable) -> str:
     return f"({', '.join(map(label_text, label))})" if isinstance(label, tuple) else str(label)
 
 
+def horizon_in(text: str | None) -> Horizon | None:
+    """The number of `--horizon N|inf`."""
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        number = float(text.lower().replace("infinite", "inf"))
+        if number == math.inf or number.is_integer():
+            return number if number == math.inf else int(number)
+    raise ValueError(f"--horizon takes a whole number or inf, not {text!r}")
+
+
 def rewards_in(pairs: Sequence[str] | None, spaces: Spaces) -> dict[Any, Any] | None:
     """Each `--reward LABEL=X` by observation or, with channels, `CHANNEL:LABEL=X` by channel."""
-    if pairs and spaces.open_observations and not spaces.observations:
+    if not pairs:
+        return None
+    if spaces.open_observations and not spaces.observations:
         raise ValueError("--reward cannot name observations that are found as they come; omit it")
-    if spaces.channels is None or not pairs:
-        return rewards_by_label(pairs, spaces.observations)
+    if spaces.channels is None:
+        return _amounts("--reward", pairs, spaces.observations, "observations")
     places = {
         str(name) if name in spaces.measured else f"{name}:{label_text(label)}": (name, label)
         for name, labels in spaces.channels
@@ -71,14 +88,9 @@ def rewards_in(pairs: Sequence[str] | None, spaces: Spaces) -> dict[Any, Any] | 
     return paid
 
 
-def rewards_by_label(pairs: Sequence[str] | None, labels: Labels) -> dict[Any, float] | None:
-    """Each `LABEL=X` as the observation that is printed so, and its reward."""
-    return _amounts("--reward", pairs, labels, "observations") if pairs else None
-
-
-def costs_by_label(pairs: Sequence[str] | None, labels: Labels) -> dict[Any, float] | None:
-    """Each `LABEL=X` as the action that is printed so, and its cost."""
-    return _amounts("--cost", pairs, labels, "actions") if pairs else None
+def costs_in(pairs: Sequence[str] | None, spaces: Spaces) -> dict[Any, float] | None:
+    """Each `--cost ACTION=X` by action."""
+    return _amounts("--cost", pairs, spaces.actions, "actions") if pairs else None
 
 
 def covariates_in(pairs: Sequence[str] | None, spaces: Spaces) -> dict[Any, Any] | None:

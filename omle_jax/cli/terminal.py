@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
+import pkgutil
 import re
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib import import_module
 from typing import Any
 
 from omle_jax.cli.interrupts import INTERRUPTED, interruptible
@@ -29,22 +29,20 @@ class Result:
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def run_command(name: str, flags: dict[str, Any], module: str | None = None) -> None:
-    """Call `name` in `module`, or else `run` in the module `name`, and print what comes of it."""
-    as_json = flags.pop("json", False)
+def run_command(work: str, command: Any) -> None:
+    """Import `work`, a `module:function`, call it with a command, and print what comes of it."""
+    name, flags = type(command).__name__.lower(), vars(command)
 
     def one_line(message: Warning | str, *_: Any, **__: Any) -> str:
         return f"Warning: {_printable(_with_flags(str(message), flags))}\n"
 
     vars(warnings)["formatwarning"] = one_line
     try:
-        command = getattr(
-            import_module(f"omle_jax.cli.{module or name}"), name if module else "run"
-        )
+        function = pkgutil.resolve_name(work)
         silent = flags.get("quiet") or sys.stderr.isatty()
         # An environment's own printing must not end up in the result.
         with interruptible(), contextlib.redirect_stdout(sys.stderr), _signs_of_life(name, silent):
-            result = command(**flags)
+            result = function(command)
     except (ValueError, OSError, MemoryError) as error:
         cause = _with_flags(str(error), flags) or "there is not enough memory"
         say(f"Error: {cause}{_kept(error, flags)}")
@@ -54,7 +52,8 @@ def run_command(name: str, flags: dict[str, Any], module: str | None = None) -> 
         hint = " With --out DIR a run is kept, and --resume goes on." * unkept
         say(f"Interrupted{_kept(error, flags) or f'.{hint}'}")
         raise SystemExit(INTERRUPTED) from None
-    _write(sys.stdout, strict_json(result.fields) if as_json else "\n\n".join(result.blocks))
+    text = strict_json(result.fields) if flags.get("json") else "\n\n".join(result.blocks)
+    _write(sys.stdout, text)
 
 
 def say(text: str) -> None:
