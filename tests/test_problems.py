@@ -10,7 +10,7 @@ from gymnasium.utils.env_checker import check_env
 
 import omle_jax as om
 from omle_jax.environments.environment import open_environment
-from omle_jax.problems import BUILDERS, PROBLEMS
+from omle_jax.problems import BUILDERS
 
 KEY = jax.random.key(0)
 MODULE = "omle_jax.problems.gym:omle"
@@ -85,7 +85,7 @@ def test_the_locks_revealing_strengths():
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", ["revealing", "overcomplete", "deterministic"])
 def test_random_problems_are_worth_learning(kind, seed):
-    model = PROBLEMS[f"random-{kind}"](None, jax.random.key(seed))
+    model = BUILDERS[f"random-{kind}"](key=jax.random.key(seed))
     actions, horizon = model.spaces.actions, model.horizon
     uniform = float(om.evaluate(model, om.Policy.uniform(model.spaces, horizon)))
     constant = max(
@@ -107,7 +107,7 @@ def test_random_problems_are_worth_learning(kind, seed):
 
 @pytest.mark.parametrize("name", ["revealing-lock", "random-deterministic"])
 def test_the_key_decides_the_problem(name):
-    default, zero, one = (PROBLEMS[name](5, key) for key in (None, KEY, jax.random.key(1)))
+    default, zero, one = (BUILDERS[name](5, key=key) for key in (None, KEY, jax.random.key(1)))
     assert default.horizon == 5
     assert np.array_equal(default.transition, zero.transition)
     assert not np.array_equal(default.transition, one.transition)

@@ -4,6 +4,7 @@ A lock has a secret code of one action per step. The state stays good while the 
 and is bad for good after one slip. Only the last observation pays: 1 if it shows a good state.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,9 +61,6 @@ def river_swim(horizon: int = 39) -> POMDP:
 
     The swimmer starts at 0. Going left always works; going right mostly fails. Seeing position 0
     pays 0.005 and seeing 5 pays 1. σ is 0.194, and the optimal value over 39 actions is 11.388.
-
-    Args:
-        horizon: The number of actions in an episode.
     """
     left = np.eye(6)[[0, 0, 1, 2, 3, 4]]
     right = 0.05 * np.eye(6, k=-1) + 0.6 * np.eye(6) + 0.35 * np.eye(6, k=1)
@@ -143,7 +141,7 @@ def heaven_and_hell(size: int = 2, *, horizon: int | None = None) -> POMDP:
         (_EAST, [size, *range(2 * size + 1, 3 * size + 1)]),
         (_EAST, list(range(3 * size + 1, cells))),
     ]
-    passages = {(a, way): b for way, path in paths for a, b in zip(path, path[1:], strict=False)}
+    passages = {(a, way): b for way, path in paths for a, b in itertools.pairwise(path)}
     transition = _two_worlds(cells, passages)
     initial = np.isin(np.arange(2 * cells), [0, cells]) / 2
     ends = [2 * size, 3 * size, cells + 2 * size, cells + 3 * size]
@@ -192,11 +190,7 @@ def multistep_lock(horizon: int = 2, *, actions: int = 2, key: Any = None) -> PO
     """A lock that shows "dummy" until its last step (Liu et al., G.2): 2 states, 3 observations.
 
     σ is 1 at the window m = `horizon + 1` and 0 at any shorter one. The optimal value is 1.
-
-    Args:
-        horizon: The length of the code, in actions.
-        actions: The number of actions.
-        key: A JAX key for the code; None means `jax.random.key(0)`.
+    The arguments are `revealing_lock`'s.
     """
     return revealing_lock(horizon, actions=actions, alpha=0.0, key=key)
 
@@ -204,12 +198,8 @@ def multistep_lock(horizon: int = 2, *, actions: int = 2, key: Any = None) -> PO
 def blind_lock(horizon: int = 4, *, actions: int = 2, key: Any = None) -> POMDP:
     """A lock that shows coin flips until its last step (Liu et al., 3.1): 2 states, 2 observations.
 
-    σ is 0 at every window up to `horizon`. The optimal value is 1.
-
-    Args:
-        horizon: The length of the code, in actions.
-        actions: The number of actions.
-        key: A JAX key for the code; None means `jax.random.key(0)`.
+    σ is 0 at every window up to `horizon`. The optimal value is 1. The arguments are
+    `revealing_lock`'s.
     """
     return _lock(horizon, actions, key, np.full((2, 2), 0.5), np.eye(2), _GOOD_BAD, _GOOD_BAD)
 
@@ -218,12 +208,7 @@ def overcomplete_lock(horizon: int = 4, *, actions: int = 2, key: Any = None) ->
     """The hard case of Jin et al., Proposition 1: 4 states, 2 observations.
 
     It starts in any state, and until the last step shows only which of a pair it is in. σ is 0 and
-    the optimal value is 1/2.
-
-    Args:
-        horizon: The length of the code, in actions.
-        actions: The number of actions.
-        key: A JAX key for the code; None means `jax.random.key(0)`.
+    the optimal value is 1/2. The arguments are `revealing_lock`'s.
     """
     return _paired_lock(horizon, actions, key, np.eye(2), ("u1", "u2"))
 
@@ -232,12 +217,7 @@ def undercomplete_lock(horizon: int = 4, *, actions: int = 2, key: Any = None) -
     """The hard case of Jin et al., Proposition 2: 4 states, 5 observations.
 
     It is `overcomplete_lock` with the second observation split evenly into four. σ is still 0 and
-    the optimal value is 1/2.
-
-    Args:
-        horizon: The length of the code, in actions.
-        actions: The number of actions.
-        key: A JAX key for the code; None means `jax.random.key(0)`.
+    the optimal value is 1/2. The arguments are `revealing_lock`'s.
     """
     signals = np.array([[1, 0, 0, 0, 0], [0, 0.25, 0.25, 0.25, 0.25]])
     return _paired_lock(horizon, actions, key, signals, ("u1", "q1", "q2", "q3", "q4"))

@@ -1,8 +1,4 @@
-"""Random problems, redrawn until they are worth learning.
-
-All are stationary and pay from 0 to 1 by observation. In each, optimal play beats uniform play by
-at least 0.3, and no constant action closes 80% of that gap.
-"""
+"""Random problems, redrawn until they are worth learning."""
 
 import math
 from collections.abc import Callable
@@ -35,7 +31,8 @@ def random_revealing(
 ) -> POMDP:
     """A random problem that one observation reveals: `revealing(model) >= sigma`.
 
-    Optimal play beats uniform play by 0.3, and no constant action closes 80% of that gap.
+    It is stationary. Optimal play beats uniform play by 0.3, and no constant action closes 80% of
+    that gap.
 
     Args:
         horizon: The number of actions in an episode.
@@ -66,16 +63,8 @@ def random_overcomplete(
 ) -> POMDP:
     """A random problem with more states than observations: `revealing(model, window) >= sigma`.
 
-    Optimal play beats uniform play by 0.3, and no constant action closes 80% of that gap.
-
-    Args:
-        horizon: The number of actions in an episode.
-        states: More than `observations`.
-        observations: The number of observations. Each pays from 0 to 1.
-        actions: At least 2.
-        sigma: The least revealing strength at `window`.
-        window: The papers' m, in observations; from 2 to `horizon + 1`.
-        key: A JAX key for the draw; None means `jax.random.key(0)`.
+    `window` is the papers' m, in observations; from 2 to `horizon + 1`. All else is as for
+    `random_revealing`.
     """
     sizes = _sizes(states, observations, actions)
     window = check_count("window", window, least=2, most=check_horizon(horizon) + 1)
@@ -97,15 +86,8 @@ def random_deterministic(
 ) -> POMDP:
     """A random problem with a fixed start and deterministic moves (Jin et al., Appendix D).
 
-    Optimal play beats uniform play by 0.3, and no constant action closes 80% of that gap.
-
-    Args:
-        horizon: The number of actions in an episode.
-        states: The number of states. Some may be out of reach.
-        actions: At least 2.
-        observations: The number of observations. Each pays from 0 to 1.
-        xi: The least ℓ₂ distance between two states' emission rows, from 0 to √2.
-        key: A JAX key for the draw; None means `jax.random.key(0)`.
+    `xi` is the least ℓ₂ distance between two states' emission rows, from 0 to √2. There may be
+    any number of `states`, and some may be out of reach. All else is as for `random_revealing`.
     """
     _sizes(states, observations, actions)
     xi = check_number("xi", xi, most=math.sqrt(2))

@@ -3,6 +3,7 @@
 So `gymnasium.make("omle_jax.problems.gym:omle/Tiger-v0", horizon=5)` needs no import before it.
 """
 
+import inspect
 from typing import Any
 
 import gymnasium
@@ -14,15 +15,11 @@ from omle_jax.environments import simulator
 from omle_jax.environments.gym import WRAPPED, Wrapped
 from omle_jax.model.core import joint
 from omle_jax.model.pomdp import POMDP, check_model
-from omle_jax.problems import BUILDERS, is_drawn
+from omle_jax.problems import BUILDERS
 
 
 class ModelEnv(gymnasium.Env):
-    """A POMDP whose observations and actions are given by their positions among its labels.
-
-    Attributes:
-        model: The POMDP.
-    """
+    """The POMDP `model`, whose observations and actions are positions among its labels."""
 
     def __init__(self, model: POMDP, render_mode: None = None) -> None:
         check_model(model)
@@ -76,7 +73,7 @@ def make_problem(
 ) -> ModelEnv:
     """The entry point of the registered ids. `seed` stands for the problem's `key`."""
     if seed is not None:
-        if not is_drawn(problem):
+        if "key" not in inspect.signature(BUILDERS[problem]).parameters:
             raise ValueError(f"{problem} is not drawn at random; pass seed= to reset()")
         keywords["key"] = jax.random.key(check_count("seed", seed, least=0))
     return ModelEnv(BUILDERS[problem](**keywords), render_mode)
