@@ -1,31 +1,28 @@
 """Curves over the episodes of runs, and over the iterations of a fit."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from omle_jax.base.checks import check_count
 from omle_jax.data.episodes import Episodes
 from omle_jax.learners.protocol import History
 from omle_jax.plots.canvas import axes, finish, legend
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _MARKS = "os^DvPX"
 # Left out, the window of the moving mean is this share of the longest run.
 _SHARE_SMOOTHED = 0.05
 
 
-def regret(runs: Any, *, ax: "Axes | None" = None) -> "Axes":
+def regret(runs: Any, *, ax: Axes | None = None) -> Axes:
     """Cumulative regret, in the rewards' units, against episodes.
 
     Args:
         runs: A run or its history; a list of them over seeds, drawn as the median with a band
             between the quartiles, as far as the shortest goes; or a mapping from a name to either.
             Where the optimum was not certified, a dashed line gives the upper end of the range.
-        ax: The axes to draw on. Left out, a new figure's.
     """
     groups = _groups(runs, _regrets)
     ax = axes(ax)
@@ -36,7 +33,7 @@ def regret(runs: Any, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def returns(runs: Any, *, smooth: int | None = None, ax: "Axes | None" = None) -> "Axes":
+def returns(runs: Any, *, smooth: int | None = None, ax: Axes | None = None) -> Axes:
     """Each episode's return, as a moving mean, against episodes. It needs no model.
 
     Args:
@@ -45,7 +42,6 @@ def returns(runs: Any, *, smooth: int | None = None, ax: "Axes | None" = None) -
             median with a band between the quartiles, as far as the shortest goes; or a mapping from
             a name to any of those. The return of `Episodes` is the plain sum of their rewards.
         smooth: How many episodes, up to each one, are averaged. Left out, 5% of the longest run.
-        ax: The axes to draw on. Left out, a new figure's.
     """
     groups = _groups(runs, _returns)
     longest = max(group.shape[1] for group in groups.values())
@@ -60,14 +56,11 @@ def returns(runs: Any, *, smooth: int | None = None, ax: "Axes | None" = None) -
     return ax
 
 
-def optimism(run: Any, *, ax: "Axes | None" = None) -> "Axes":
+def optimism(run: Any, *, ax: Axes | None = None) -> Axes:
     """Each round's optimistic value beside the true value of what it played, and the optimum.
 
-    Where the environment was not a model, the round's mean return stands in for the true value.
-
-    Args:
-        run: A run of an optimistic learner, or its history.
-        ax: The axes to draw on. Left out, a new figure's.
+    `run` is a run of an optimistic learner, or its history. Where the environment was not a model,
+    the round's mean return stands in for the true value.
     """
     history = _history_of(
         run, "optimistic_value", "only optimistic learners, such as OMLE, record it"
@@ -86,13 +79,8 @@ def optimism(run: Any, *, ax: "Axes | None" = None) -> "Axes":
     return ax
 
 
-def fit_progress(fitted: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """Each start's log-likelihood, in nats, against iterations, with a dot where it stopped.
-
-    Args:
-        fitted: What `fit` returned.
-        ax: The axes to draw on. Left out, a new figure's.
-    """
+def fit_progress(fitted: Any, *, ax: Axes | None = None) -> Axes:
+    """The log-likelihood of each start of a `fit` by iteration, with a dot where it stopped."""
     if not hasattr(fitted, "progress"):
         raise ValueError(f"expected the result of fit, not a {type(fitted).__name__}")
     iterations, progress = np.asarray(fitted.progress_iterations), np.asarray(fitted.progress)
@@ -148,7 +136,7 @@ def _groups(runs: Any, read: Callable[[list[Any]], Any]) -> dict[Any, Any]:
     return {name: read(group) for name, group in lists.items()}
 
 
-def _bands(ax: "Axes", curves: dict[Any, tuple[np.ndarray, np.ndarray]], what: str) -> list[Any]:
+def _bands(ax: Axes, curves: dict[Any, tuple[np.ndarray, np.ndarray]], what: str) -> list[Any]:
     """Draw each name's `[seeds, E]` values as their median and quartiles. Returns the lines."""
     lines = []
     for place, (episodes, values) in enumerate(curves.values()):
@@ -177,14 +165,8 @@ def _regrets(runs: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     episodes = episodes[episodes <= min(count[-1] for count in counts)]
 
     def at_episodes(column: str) -> np.ndarray:
-        return np.array(
-            [
-                np.interp(
-                    episodes, count, np.append(0, h[column if column in h.columns else "regret"])
-                )
-                for count, h in zip(counts, histories, strict=True)
-            ]
-        )
+        totals = [np.append(0, h[column if column in h.columns else "regret"]) for h in histories]
+        return np.array([np.interp(episodes, *own) for own in zip(counts, totals, strict=True)])
 
     return episodes, at_episodes("regret"), at_episodes("regret_high")
 

@@ -2,18 +2,19 @@
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgb, to_rgba_array
+from matplotlib.patches import Patch, Polygon
 
 from omle_jax.base.checks import check_count
 from omle_jax.model.policy import Policy, check_policy, unrolled
 from omle_jax.model.pomdp import POMDP, check_model
 from omle_jax.plots.canvas import AS_TYPED, axes, legend, named
 from omle_jax.plots.outline import Box, arrow_texts, box_text, explore, folded, merged
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 # What stays readable: steps across, arrows from one step to the next, and nodes in a ring.
 _MOST_STEPS, _MOST_ARROWS, _MOST_NODES = 6, 16, 12
@@ -22,6 +23,8 @@ _LONGEST = 30
 _BEND = 0.16
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
 _POINTS, _MOST_LINES = 601, 50
+_CENTRED = {"ha": "center", "va": "center", **AS_TYPED}
+_ARROW = {"arrowstyle": "-|>", "color": "0.45", "linewidth": 0.9}
 
 _Pair = tuple[float, float]
 
@@ -31,8 +34,8 @@ def policy(
     *,
     model: POMDP | None = None,
     steps: int | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The policy's first steps: a box for each action, and an arrow for what is then seen.
 
     Only reachable nodes are drawn, and nodes that act alike in the steps shown share a box. An
@@ -40,10 +43,8 @@ def policy(
     with its cycles, if it is small enough and `steps` is left out.
 
     Args:
-        policy: The policy.
         model: Leaves out the arrows that this model rules out or makes very rare.
         steps: How many actions to show, at most 30. Left out, as many as stay readable, up to 6.
-        ax: The axes to draw on. Left out, a new figure's.
     """
     check_policy(policy, 1)
     horizon = whole = policy.horizon
@@ -72,14 +73,9 @@ def policy(
     across = np.cumsum([0, *(halves[:-1] + halves[1:] + 1.4 * np.array(spans) + 0.75)])
     ax = axes(ax, max(4.0, across[-1] + 2 * halves.max()), min(1.5 + 0.7 * tallest, 30))
 
-    palette = {text: n for n, text in enumerate(sorted({t for ts in names[1:] for t in ts}))}
-    patches = [
-        [
-            _draw_box(ax, x, y, text, f"C{palette[text]}" if step else "0.5")
-            for text, y in zip(names[step], heights[step], strict=True)
-        ]
-        for step, x in enumerate(across)
-    ]
+    places = [(x, y) for x, layer in zip(across, heights, strict=True) for y in layer]
+    drawn = iter(_draw_boxes(ax, places, list(itertools.chain(*names))))
+    patches = [[next(drawn) for _ in layer] for layer in layers]
     for step, (left, right) in enumerate(itertools.pairwise(across)):
         placed: list[_Pair] = []
         lines = [
@@ -90,11 +86,8 @@ def policy(
         for source, texts in enumerate(arrows[step]):
             for target, text in texts.items():
                 y0, y1 = heights[step][source], heights[step + 1][target]
-                ax.annotate(
-                    "", (0, 0.5), (1, 0.5), patches[step + 1][target], patches[step][source],
-                    {"arrowstyle": "-|>", "color": "0.45", "linewidth": 0.9, "shrinkB": 4},
-                    zorder=1,
-                )  # fmt: skip
+                ends = patches[step + 1][target], patches[step][source]
+                ax.annotate("", (0, 0.5), (1, 0.5), *ends, _ARROW | {"shrinkB": 4}, zorder=1)
                 if text:
                     along = _clear_spot((y0 * tallest, y1 * tallest), lines, placed)
                     x0, x1 = left + halves[step], right - halves[step + 1]
@@ -147,7 +140,7 @@ def _clear_spot(own: _Pair, lines: list[_Pair], placed: list[_Pair]) -> float:
     return best
 
 
-def _draw_cycles(policy: Policy, boxes: list[Box], ax: "Axes | None") -> "Axes":
+def _draw_cycles(policy: Policy, boxes: list[Box], ax: Axes | None) -> Axes:
     """The first box is the start, and exits index `boxes`."""
     names = [box_text(policy, box) for box in boxes]
     arrows = [arrow_texts(policy, box) for box in boxes]
@@ -157,9 +150,7 @@ def _draw_cycles(policy: Policy, boxes: list[Box], ax: "Axes | None") -> "Axes":
     turns = np.pi - 2 * np.pi * np.arange(len(boxes) - 1) / (len(boxes) - 1)
     places = np.column_stack([np.cos(turns), np.sin(turns)])
     places = np.vstack([[-1.55, 0.6], places])
-    palette = {text: number for number, text in enumerate(sorted(set(names[1:])))}
-    for number, ((x, y), text) in enumerate(zip(places, names, strict=True)):
-        _draw_box(ax, x, y, text, f"C{palette[text]}" if number else "0.5")
+    _draw_boxes(ax, places, names)
     ax.set(xlim=(-1.8, 1.5), ylim=(-1.35, 1.35), title="Policy, for ever")
     ax.set_axis_off()
     along = np.linspace(0, 1, 40)[:, None]
@@ -175,40 +166,39 @@ def _draw_cycles(policy: Policy, boxes: list[Box], ax: "Axes | None") -> "Axes":
                 path = start + along * (end - start) + along * (1 - along) * aside
                 middle = path[16]
             ax.plot(*path.T, color="0.45", linewidth=0.9, zorder=1)
-            head = {"arrowstyle": "-|>", "color": "0.45", "linewidth": 0.9, "shrinkB": 0}
+            head = _ARROW | {"shrinkB": 0}
             ax.annotate("", tuple(path[28]), tuple(path[27]), arrowprops=head, zorder=1)
             if text:
                 _draw_label(ax, middle[0], middle[1], text)
     return ax
 
 
-def _draw_label(ax: "Axes", x: float, y: float, text: str) -> None:
+def _draw_label(ax: Axes, x: float, y: float, text: str) -> None:
     """Words on an arrow."""
     clear = {"facecolor": "white", "linewidth": 0, "pad": 1, "alpha": 0.9}
-    ax.text(x, y, text, ha="center", va="center", fontsize=8, zorder=2, bbox=clear, **AS_TYPED)
+    ax.text(x, y, text, fontsize=8, zorder=2, bbox=clear, **_CENTRED)
 
 
-def _draw_box(ax: "Axes", x: float, y: float, text: str, colour: str) -> Any:
-    from matplotlib.colors import to_rgb
-
-    pale = 0.75 + 0.25 * np.array(to_rgb(colour))
-    frame = {"boxstyle": "round", "facecolor": pale, "edgecolor": colour}
-    return ax.text(x, y, text, ha="center", va="center", fontsize=9, bbox=frame, **AS_TYPED)
+def _draw_boxes(ax: Axes, places: Any, texts: list[str]) -> list[Any]:
+    """The start in grey, and then a colour for each text."""
+    palette, boxes = sorted(set(texts[1:])), list[Any]()
+    for (x, y), text in zip(places, texts, strict=True):
+        colour = f"C{palette.index(text)}" if boxes else "0.5"
+        pale = 0.75 + 0.25 * np.array(to_rgb(colour))
+        frame = {"boxstyle": "round", "facecolor": pale, "edgecolor": colour}
+        boxes.append(ax.text(x, y, text, fontsize=9, bbox=frame, **_CENTRED))
+    return boxes
 
 
 def _text_width(texts: list[str]) -> int:
     return max((len(line) for text in texts for line in text.split("\n")), default=0)
 
 
-def value(planned: Any, *, ax: "Axes | None" = None) -> "Axes":
-    """What the plan earns from each belief, coloured by the action that it takes there.
+def value(planned: Any, *, ax: Axes | None = None) -> Axes:
+    """What the result of `plan` earns from each belief, coloured by the action taken there.
 
     With two states each α-vector is a line, and the value is their upper edge. With three, beliefs
     form a triangle and the value is drawn as contours.
-
-    Args:
-        planned: What `plan` returned.
-        ax: The axes to draw on. Left out, a new figure's.
     """
     if not hasattr(planned, "alpha_vectors"):
         raise ValueError(f"expected what plan returned, not a {type(planned).__name__}")
@@ -218,8 +208,6 @@ def value(planned: Any, *, ax: "Axes | None" = None) -> "Axes":
             f"beliefs can be drawn for 2 or 3 states, and the model has {len(states)}; "
             "om.plots.policy draws any plan's policy"
         )
-    from matplotlib.patches import Patch
-
     ax = axes(ax, 6.4, 4.0 if len(states) == 2 else 5.2)
     draw = _along_line if len(states) == 2 else _over_triangle
     taken = draw(ax, planned.alpha_vectors, planned.alpha_actions, states)
@@ -230,10 +218,8 @@ def value(planned: Any, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def _along_line(
-    ax: "Axes", vectors: np.ndarray, actions: np.ndarray, states: list[str]
+    ax: Axes, vectors: np.ndarray, actions: np.ndarray, states: list[str]
 ) -> np.ndarray:
-    from matplotlib.collections import LineCollection
-
     across = np.linspace(0, 1, _POINTS)
     values = np.outer(1 - across, vectors[:, 0]) + np.outer(across, vectors[:, 1])
     best = (values[1:] + values[:-1]).argmax(1)
@@ -251,11 +237,8 @@ def _along_line(
 
 
 def _over_triangle(
-    ax: "Axes", vectors: np.ndarray, actions: np.ndarray, states: list[str]
+    ax: Axes, vectors: np.ndarray, actions: np.ndarray, states: list[str]
 ) -> np.ndarray:
-    from matplotlib.colors import to_rgba_array
-    from matplotlib.patches import Polygon
-
     x, y = np.meshgrid(np.linspace(0, 1, _POINTS), np.linspace(0, _CORNERS[2, 1], _POINTS))
     third = y / _CORNERS[2, 1]
     beliefs = np.stack([1 - x - third / 2, x - third / 2, third], -1)

@@ -1,8 +1,9 @@
 """The decoded states of all episodes over time."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from omle_jax.base.arrays import at_step
 from omle_jax.base.checks import check_count
@@ -13,9 +14,6 @@ from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import show
 from omle_jax.offline.decoding import decoded_states, logged_steps
 from omle_jax.plots.canvas import AS_TYPED, axes, state_colours, state_legend, text_of
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _MOST_DRAWN = 2000  # episodes, and steps; a figure has fewer pixels
 _MOST_NAMED = 30
@@ -29,18 +27,15 @@ def states(
     *,
     sort: bool = True,
     path: bool = False,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Every episode's decoded states as a line of colours, with time running to the right.
 
     Of more than 2,000 episodes or steps, evenly spaced ones are drawn.
 
     Args:
-        model: The model.
-        episodes: Episodes over the model's spaces.
         sort: Put like episodes together, rather than keep their order.
         path: Draw the likeliest whole sequence, rather than each step's likeliest state.
-        ax: The axes to draw on. Left out, a new figure's.
     """
     found = decoded_states(model, episodes, path)[0]
     sizes = np.asarray(episodes.steps) + 1
@@ -65,16 +60,11 @@ def states(
     return _finished(ax, model, episodes)
 
 
-def state_shares(model: POMDP, episodes: Episodes, *, ax: "Axes | None" = None) -> "Axes":
+def state_shares(model: POMDP, episodes: Episodes, *, ax: Axes | None = None) -> Axes:
     """Each state's share of all the episodes at each step: the mean of its probabilities there.
 
     An episode that terminated stays where it ended. One that was cut short goes on as the model
     expects, except from a state in which the log's episodes always stop, such as death.
-
-    Args:
-        model: The model.
-        episodes: Episodes over the model's spaces.
-        ax: The axes to draw on. Left out, a new figure's.
     """
     probabilities = np.nan_to_num(decoded_states(model, episodes, False)[1])
     steps = positions_within(np.asarray(episodes.steps) + 1)
@@ -98,17 +88,14 @@ def series(
     *,
     channel: Any = None,
     path: bool = False,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """One episode's readings over time, each in the colour of its decoded state.
 
     Args:
-        model: The model.
-        episodes: Episodes over the model's spaces.
         episode: Which of them, by position from 0.
         channel: What to draw, by name. Left out, the first measurement, or else the first labels.
         path: Colour by the likeliest whole sequence, rather than by each step's likeliest state.
-        ax: The axes to draw on. Left out, a new figure's.
     """
     check_episodes(episodes)
     one = episodes[check_count("episode", episode, 0, len(episodes) - 1)]
@@ -155,7 +142,7 @@ def _spaced(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
-def _finished(ax: "Axes", model: POMDP, episodes: Episodes) -> "Axes":
+def _finished(ax: Axes, model: POMDP, episodes: Episodes) -> Axes:
     """Add the legend, and name the steps as the log does if all episodes start together."""
     kept, steps = logged_steps(episodes[int(np.argmax(episodes.steps))])
     ticks = np.arange(0, len(steps), -(-len(steps) // _MOST_TICKS))
