@@ -22,7 +22,7 @@ from bandits import Bandit, Failing, PrivateBandit, assert_same_run, stop_at
 
 import omle_jax as om
 from omle_jax.learners import Boosted, Deterministic, ExploreThenCommit
-from omle_jax.storage import folder, old_checkpoints, states
+from omle_jax.storage import folder, migrations, states
 from omle_jax.storage.settings import differences, run_settings
 
 TIGER = om.problems.tiger(horizon=3)
@@ -255,12 +255,12 @@ class Paying(gymnasium.Env):
 
 
 def test_the_checksums_of_version_2_can_still_be_made():
-    extras = {"settings": {"episodes": "5"}}
-    old_checkpoints.from_version_2({"policy": None}, extras)
     env = om.POMDP([1], [[[1]]], {"a": [[0.5, 0.5]], "b": [[1, 0]]}, {"a": [0, 1]}, cost=[2])
     learner = om.OMLE(family=om.SoftmaxFamily(om.problems.tiger()))
     task = om.Task(observations=2, actions=2, horizon=2)
-    made = run_settings(env, learner, task, jax.random.key(0), fields=extras["fields"])
+    made = run_settings(
+        env, learner, task, jax.random.key(0), fields=migrations.fields_of_version_2
+    )
     assert (made["environment"][-10:], made["learner.family"][-10:]) == ("2dd73d6e3e", "f5fd9951a4")
 
 

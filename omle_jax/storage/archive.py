@@ -43,7 +43,7 @@ def save(thing: Saved, path: str | os.PathLike[str], *, overwrite: bool | None =
         ) from None
     # A run cannot be made again, so not even another run takes its place unasked.
     check_replaceable(path, overwrite, lambda: _saved_kind(path) == record["kind"] != "run")
-    _write(record, path, {}, {})
+    write_archive(thing, path, {}, {})
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -61,19 +61,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     return read_archive(path)[0]
 
 
-def write_archive(
-    thing: Saved,
-    path: str | os.PathLike[str],
-    extras: Mapping[str, Any],
-    extra_arrays: Mapping[str, Any],
-) -> None:
-    """Save `thing` over whatever is at `path`, with further JSON values and arrays beside it."""
-    _write(to_record(thing), Path(path), extras, extra_arrays)
-
-
-def read_archive(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any], dict[str, np.ndarray]]:
+def read_archive(path: Path) -> tuple[Any, dict[str, Any], dict[str, np.ndarray]]:
     """The thing, the JSON values and the arrays that `write_archive` was given."""
-    with _opened(Path(path)) as (archive, manifest):
+    with _opened(path) as (archive, manifest):
         if manifest["version"] > VERSION:
             raise ValueError(
                 f"{path} is in format version {manifest['version']}, from a newer omle_jax; this "
@@ -87,9 +77,11 @@ def read_archive(path: str | os.PathLike[str]) -> tuple[Any, dict[str, Any], dic
             return from_record(content), extras, arrays
 
 
-def _write(
-    record: Record, path: Path, extras: Mapping[str, Any], extra_arrays: Mapping[str, Any]
+def write_archive(
+    thing: Saved, path: Path, extras: Mapping[str, Any], extra_arrays: Mapping[str, Any]
 ) -> None:
+    """Save `thing` over whatever is at `path`, with further JSON values and arrays beside it."""
+    record = to_record(thing)
     members: dict[str, np.ndarray] = {}
 
     def stored(value: Any, name: str) -> Any:
@@ -157,7 +149,7 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
 
 
 @contextlib.contextmanager
-def _as_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+def _as_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except MemoryError:

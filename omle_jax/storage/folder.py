@@ -45,7 +45,7 @@ class Allowance:
 
 
 class RunFolder:
-    """Keeps a run on the disk as it goes. `open_folder` makes one.
+    """Keeps a run on the disk as it goes, in a folder that `open_folder` has claimed.
 
     Attributes:
         path: This process's folder.

@@ -89,13 +89,8 @@ def to_record(thing: Any) -> Record:
 
 
 def from_record(record: Record) -> Saved:
-    """The thing that a record describes, _checked as users' input is."""
-    readers: dict[str, Any] = {
-        "model": _model,
-        "policy": _policy,
-        "episodes": _episodes,
-        "run": _run,
-    }
+    """The thing that a record describes, checked as users' input is."""
+    readers: Any = {"model": _model, "policy": _policy, "episodes": _episodes, "run": _run}
     return readers[record["kind"]](record)
 
 
@@ -162,22 +157,19 @@ def _model(record: Record) -> POMDP:
         ends=spaces.ends,
     )
 
-    def is_measured(node: Any) -> bool:
-        return isinstance(node, Emission)
-
     # The constructor would widen float32 tables and move the last bit of a computed row.
-    def as_saved(name: str) -> Any:
-        def kept(saved: Any, built: Any) -> Any:
-            if isinstance(saved, Emission):
-                return built
-            if saved.dtype not in (np.float32, float_type()) or saved.shape != built.shape:
-                return built
-            return jax.device_put(normalised(saved, _ROUNDINGS) if name in _TABLES[:4] else saved)
+    def as_saved(name: str, saved: Any, built: Any) -> Any:
+        if isinstance(saved, Mapping):
+            return OrderedDict((key, as_saved(name, saved[key], built[key])) for key in built)
+        if saved is None or isinstance(saved, Emission):
+            return built
+        if saved.dtype not in (np.float32, float_type()) or saved.shape != built.shape:
+            return built
+        return jax.device_put(normalised(saved, _ROUNDINGS) if name in _TABLES[:4] else saved)
 
-        return jax.tree.map(kept, tables[name], getattr(model, name), is_leaf=is_measured)
-
+    kept = {name: as_saved(name, tables[name], getattr(model, name)) for name in _TABLES}
     effects = spaces.covariates and _read_effects(record["effects"], model, spaces.covariates)
-    return replaced(model, spaces=spaces, effects=effects, **{n: as_saved(n) for n in _TABLES})
+    return replaced(model, spaces=spaces, effects=effects, **kept)
 
 
 def _policy(record: Record) -> Policy:
@@ -251,7 +243,6 @@ def _run(record: Record) -> Run:
 
 
 def _array_field(values: Any) -> np.ndarray | None:
-    """An array, or its absence, as a record holds it."""
     return None if values is None else np.asarray(values)
 
 
@@ -278,7 +269,6 @@ def _checked(
 
 
 def _spaces_fields(spaces: Spaces) -> Record:
-    """The fields that describe `spaces`."""
     channels = [[_saveable(name), _labels_field(own)] for name, own in spaces.channels or ()]
     return {
         "observation_labels": None if channels else _labels_field(spaces.observations),
@@ -296,7 +286,6 @@ def _spaces_fields(spaces: Spaces) -> Record:
 
 
 def _read_spaces(record: Record) -> Spaces:
-    """The inverse of `_spaces_fields`."""
     seen, rewards = record["observation_labels"], record["reward_values"]
     channels = tuple(
         (as_label(name), Measured(own) if own in [*KINDS] else as_labels(f"channel {name!r}", own))
