@@ -21,12 +21,8 @@ def progress_bar(
 ) -> Iterator[Callable[..., None]]:
     """Yields `update(completed, note="")`, which moves the bar and sets the text beside it.
 
-    Args:
-        description: The text in front of the bar.
-        total: The value of `completed` at the end, or None if that is not known.
-        show: True or False. None shows the bar only in a terminal or a notebook.
-        start: The value of `completed` at the start.
-        unit: What it counts.
+    `completed` goes from `start` to `total`, which is None if it is not known. If `show` is None,
+    the bar shows only in a terminal or a notebook.
     """
     from tqdm import tqdm
 

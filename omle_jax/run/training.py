@@ -41,19 +41,15 @@ def train(
     """`learn` as a pure function, which runs under `jit` and `vmap`.
 
     Map it over keys, over models of one shape, or over a learner's `beta`, `hedge` or `epsilon`.
-    It has no progress bar or checkpoints, and visits the host only for `callback`.
+    It has no progress bar or checkpoints, and visits the host only for `callback`. Arguments that
+    are not listed here are `learn`'s.
 
     Args:
         env: A POMDP or a `JaxEnv`.
         learner: `OMLE`, `Greedy`, `EpsilonGreedy` or `PosteriorSampling`.
-        episodes: How many episodes to play.
-        key: A JAX key.
         horizon: The most actions in an episode. A `JaxEnv` needs it.
-        discount: From 0 to 1. Left out, the model's, or 1.
-        reward: Reward by observation: `[O]`, `[horizon + 1, O]` or a mapping from label.
-        reward_values: In place of `reward`, the rewards that can occur. A `JaxEnv` needs one of
-            the two, and so does a model whose `hidden_reward` is traced.
-        cost: What each action costs: `[A]` or a mapping from label.
+        reward_values: A `JaxEnv` needs this or `reward`, and so does a model whose
+            `hidden_reward` is traced.
         mesh: A `jax.sharding.Mesh` to spread one run's likelihood over, as for `fit`. To spread
             many runs, leave it out and shard the keys.
         max_states: For a learner without `states`, the room for soft hidden states, at most 256.
