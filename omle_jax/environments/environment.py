@@ -23,6 +23,7 @@ from omle_jax.environments.simulator import (
     agent_spaces,
     as_episodes,
     rollout,
+    unpaid_spaces,
 )
 from omle_jax.model.core import (
     binned_spaces,
@@ -320,11 +321,8 @@ def _in_model(
 ) -> Episodes:
     assert model.horizon is not None
     values = _covariates(model, covariates, (episodes, model.horizon + 1))
-    if reward_values is None and is_traced(model.hidden_reward):
-        # The rewards' values cannot be listed, so they stay numbers.
-        spaces = dataclasses.replace(model.spaces, ends=bool(model.spaces.ends or model.terminal))
-    else:
-        spaces = agent_spaces(model, reward_values)
+    listed = reward_values is not None or not is_traced(model.hidden_reward)
+    spaces = agent_spaces(model, reward_values) if listed else unpaid_spaces(model)
     if under_jit() or is_traced(model, who, key, values):
         played = _traced(model, who, spaces, model.horizon, episodes, key, values)
     elif who is None or (

@@ -43,7 +43,6 @@ class GymLanes(Lanes):
     Attributes:
         env: The environment.
         wrapped: The facts of the POMDP that it was made from, if it was.
-        first_seen: Whether `reset` returns an observation.
     """
 
     simulated = False
@@ -267,9 +266,9 @@ def _step_limit(env: Any) -> int | None:
 def _actions_of(space: Space) -> list[Any]:
     """Every value of an action space, as the environment takes it."""
     for part in _leaves(space):
-        if not isinstance(part, spaces.Discrete) and not _is_array(part):
+        if not _is_whole(part):
             raise _refusal("action", part)
-    if _size(space) > MAX_VALUES:
+    if not _can_list(space):
         raise ValueError(
             f"the action space {space} has more than {MAX_VALUES:,} values, which is the limit"
         )
@@ -283,7 +282,7 @@ def _observations_of(space: Space) -> tuple[Any, ...]:
         if part.dtype is None or part.dtype.kind not in "iubU":
             raise _refusal("observation", part)
     # A Box's bounds are mostly its type's, and say little of what it will show.
-    if _size(space) <= MAX_VALUES and not any(isinstance(part, spaces.Box) for part in leaves):
+    if not any(isinstance(part, spaces.Box) for part in leaves) and _can_list(space):
         return tuple(map(as_label, _values(space)))
     if (entries := sum(math.prod(part.shape or ()) for part in leaves)) > MAX_ENTRIES:
         raise ValueError(
@@ -304,29 +303,21 @@ def _refusal(name: str, part: Space) -> ValueError:
     )
 
 
-def _is_array(space: Space) -> bool:
-    whole = isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind in "iub"
-    return whole or isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary)
+def _is_whole(space: Space) -> bool:
+    box = isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind in "iub"
+    return box or isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
 
 
-def _size(space: Space) -> float:
-    """The number of values, capped just past the limit."""
-    sizes: list[Any] = [math.inf]
-    if isinstance(space, spaces.Discrete):
-        sizes = [int(space.n)]
-    elif _is_array(space):
-        # With this many entries of size 2 or more, the limit is passed whatever the others are.
-        counts = _bounds(space)[1]
-        sizes = counts[counts > 1][: MAX_VALUES.bit_length()].tolist()
-    elif isinstance(space, spaces.Tuple | spaces.Dict):
-        sizes = [_size(part) for part in _parts(space)]
-    return min(math.prod(sizes), MAX_VALUES + 1)
+def _can_list(space: Space) -> bool:
+    if not all(map(_is_whole, leaves := _leaves(space))):
+        return False
+    return math.prod(float(n) for part in leaves for n in _bounds(part)[1]) <= MAX_VALUES
 
 
 def _values(space: Any) -> list[Any]:
     if isinstance(space, spaces.Discrete):
         return list(range(int(space.start), int(space.start) + int(space.n)))
-    if _is_array(space):
+    if _is_whole(space):
         ranges = [range(int(s), int(s) + int(n)) for s, n in zip(*_bounds(space), strict=True)]
         rows = np.array(list(itertools.product(*ranges)), space.dtype)
         return list(rows.reshape(-1, *space.shape))
@@ -338,6 +329,8 @@ def _values(space: Any) -> list[Any]:
 
 def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each entry's first value and number of values."""
+    if isinstance(space, spaces.Discrete):
+        return np.ravel(space.start), np.ravel(space.n)
     if isinstance(space, spaces.MultiDiscrete):
         return space.start.ravel(), space.nvec.ravel()
     if isinstance(space, spaces.Box):

@@ -18,6 +18,7 @@ import numpy as np
 
 from omle_jax.base.arrays import replaced
 from omle_jax.base.draws import seed_of
+from omle_jax.data.columns import Columns
 from omle_jax.data.episodes import TERMINATED, UNSEEN, WENT_ON, Episodes
 from omle_jax.environments.lanes import Lanes, Step
 from omle_jax.environments.simulator import acting_in
@@ -294,21 +295,9 @@ class Player:
             self._last, self.position = outcomes, jax.tree.leaves(self.lanes.now) or None
         if self.journal is not None:
             labels = self.lanes.found.labels[self._labels_recorded :] if self.lanes.found else []
-            masks = [
-                (step, (mask.view("u1") + 48).tobytes().decode())
-                for step, mask in trace.masks.items()
-            ]
-            self.journal(
-                [
-                    trace.number,
-                    trace.observations,
-                    trace.actions,
-                    trace.rewards,
-                    ending,
-                    masks,
-                    labels,
-                ]
-            )
+            masks = [(at, (m.view("u1") + 48).tobytes().decode()) for at, m in trace.masks.items()]
+            steps = trace.observations, trace.actions, trace.rewards
+            self.journal([trace.number, *steps, ending, masks, labels])
             self._labels_recorded += len(labels)
 
     def _mask(self, trace: Trace, given: Any) -> np.ndarray:
@@ -361,27 +350,17 @@ class Player:
         steps = np.array([len(trace.actions) for trace in traces], np.int32)
         endings = np.array([trace.ending for trace in traces], np.int8)
 
-        def padded(name: str, fill: int, dtype: Any, extra: int = 0) -> np.ndarray:
-            values = [value for trace in traces for value in getattr(trace, name)]
-            array = np.full((len(steps), steps.max() + extra), fill, dtype)
-            array[np.arange(array.shape[1]) < steps[:, None] + extra] = values
-            return array
+        def joined(name: str, dtype: Any) -> np.ndarray:
+            return np.array([value for trace in traces for value in getattr(trace, name)], dtype)
 
-        spaces, masks = self.spaces, None
+        masks, every = None, np.ones(self._actions, bool)
         if any(trace.masks for trace in traces):
-            masks = np.ones((len(steps), steps.max(), self._actions), bool)
-            for row, trace in zip(masks, traces, strict=True):
-                if trace.masks:
-                    row[list(trace.masks)] = list(trace.masks.values())
-        return Episodes(
-            padded("observations", -1, np.int32, extra=1),
-            padded("actions", -1, np.int32),
-            steps,
-            endings,
-            dataclasses.replace(spaces, ends=spaces.ends or bool((endings == TERMINATED).any())),
-            padded("rewards", 0, float),
-            masks=masks,
-        )
+            masks = np.array([t.masks.get(n, every) for t in traces for n in range(len(t.actions))])
+        seen, actions = joined("observations", np.int32), joined("actions", np.int32)
+        rows = Columns(seen, actions, joined("rewards", float), masks).padded(steps, steps.max())
+        spaces = self.spaces
+        spaces = dataclasses.replace(spaces, ends=spaces.ends or TERMINATED in endings)
+        return Episodes(**vars(rows), steps=steps, endings=endings, spaces=spaces)
 
 
 @functools.lru_cache(maxsize=1024)

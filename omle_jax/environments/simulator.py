@@ -241,12 +241,8 @@ def rollout(
         )
         reward = after.reward if mask is None else jnp.where(mask.any(), after.reward, jnp.nan)
         taken = jnp.where(over, -1, action).astype(jnp.int32), jnp.asarray(reward, float_type())
-        row = (
-            rows(after, over),
-            *taken,
-            after.terminated & ~over,
-            None if mask is None else mask | over,
-        )
+        allowed = None if mask is None else mask | over
+        row = rows(after, over), *taken, after.terminated & ~over, allowed
         mask = mask | True if after.mask is None and mask is not None else after.mask
         return (after.state, mask, node, over | after.terminated | after.truncated), row
 
@@ -305,6 +301,7 @@ class Simulator:
             f"simulating {episodes:,} episodes of {horizon:,} actions", size * math.prod(shape)
         )
         who, rng = _playing(policy, model, spaces, horizon, np), generator(key, self.played)
+        readings = np.full((*shape, len(spaces.measured)), np.nan) if spaces.measured else None
         out = Trajectory(
             np.full((*shape, *channels), -1, np.int32),
             np.full((episodes, horizon), -1, np.int32),
@@ -312,9 +309,7 @@ class Simulator:
             np.full(episodes, horizon, np.int32),
             np.full(episodes, UNSEEN, np.int8),
             states=np.full(shape, -1, np.int32) if hidden else None,
-            measurements=np.full((*shape, len(spaces.measured)), np.nan)
-            if spaces.measured
-            else None,
+            measurements=readings,
         )
         # With covariates, each episode has tables of its own.
         block = _BLOCK if covariates is None else 1 + 64 * _BLOCK // model.transition.size
@@ -355,7 +350,14 @@ def as_episodes(played: Trajectory, spaces: Spaces, **columns: Any) -> Episodes:
 def agent_spaces(model: POMDP, reward_values: Any) -> Spaces:
     """What the model's agent sees, with `reward_values` in place of its hidden rewards' own."""
     if model.hidden_reward is not None and is_traced(model):
-        return _traced_spaces(model, reward_values)
+        if reward_values is None and is_traced(model.hidden_reward):
+            raise ValueError(
+                "the model's hidden_reward is traced, so its values cannot be read; pass "
+                "reward_values=, the rewards that can occur"
+            )
+        # With traced tables any move may be possible, so every hidden reward counts.
+        paid = np.ravel(np.asarray(model.hidden_reward)) if reward_values is None else reward_values
+        return dataclasses.replace(unpaid_spaces(model), rewards=as_reward_values(paid))
     spaces = learner_spaces(model)
     if reward_values is None:
         return spaces
@@ -371,14 +373,6 @@ def agent_spaces(model: POMDP, reward_values: Any) -> Spaces:
     return spaces if model.hidden_reward is None else dataclasses.replace(spaces, rewards=declared)
 
 
-def _traced_spaces(model: POMDP, reward_values: Any) -> Spaces:
-    """With traced tables any move may be possible, so every hidden reward counts."""
-    if reward_values is None:
-        if is_traced(model.hidden_reward):
-            raise ValueError(
-                "the model's hidden_reward is traced, so its values cannot be read; pass "
-                "reward_values=, the rewards that can occur"
-            )
-        reward_values = np.unique(np.asarray(model.hidden_reward))
-    ends = model.spaces.ends or bool(model.terminal)
-    return dataclasses.replace(model.spaces, rewards=as_reward_values(reward_values), ends=ends)
+def unpaid_spaces(model: POMDP) -> Spaces:
+    """What the model's agent sees if hidden rewards stay numbers, as traced ones must."""
+    return learner_spaces(replaced(model, hidden_reward=None))
