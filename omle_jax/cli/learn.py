@@ -47,7 +47,7 @@ def run(flags: Learn) -> Result:
     given = {flag: value for flag, value in typed.items() if value is not None and flag in used}
     values = sources.reward_list(flags.reward_values)
     # A learner that takes no window sees one step at a time.
-    known = {} if "window" in used else {"window": 1}
+    known: dict[str, Any] = {} if "window" in used else {"window": 1}
     known |= (_saved_flags(out, given) if flags.resume and out is not None else {}) | given
     env, spaces, found = _problem(problem, known, flags.reward, needs_states=name == "oom-ucb")
     settings = {"xi": _XI, **found, **known}
