@@ -319,6 +319,13 @@ def test_a_long_log_is_cut_into_stretches():
     assert earlier.endings[[0, 2, 3]].tolist() == [UNSEEN, UNSEEN, WENT_ON]
 
 
+def test_a_logs_stretches_follow_on_where_no_first_observation_is_seen():
+    log = om.simulate(TIGER, episodes=2, horizon=150, key=KEY)
+    om.learn(TIGER, spy := Spy(), steps=1, data=log, **FOR_EVER)
+    assert (spy.given[0].observations[:, 0] == -1).all()
+    assert spy.given[0].endings.tolist() == [UNSEEN, WENT_ON] * 2
+
+
 def many_channels():
     return om.POMDP([1], [[[1]]] * 2, {f"c{n}": [[0.5, 0.5]] for n in range(20)}, {"c0": [0, 1]}, 3)
 

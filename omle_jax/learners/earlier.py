@@ -27,22 +27,20 @@ def adopted(data: Any, environment: Environment) -> Episodes:
 
     def cut(array: Any, fill: Any, extra: int = 0) -> np.ndarray:
         places = np.arange(steps.max() + extra)
-        part = np.asarray(array)[
-            rows[:, None], np.minimum(begins[:, None] + places, array.shape[1] - 1)
-        ]
+        columns = np.minimum(begins[:, None] + places, array.shape[1] - 1)
+        part = np.asarray(array)[rows[:, None], columns]
         part[places >= steps[:, None] + extra] = fill
         return part
 
     seen = cut(_observations(data, environment), -1, 1)
+    follows = np.append(seen[np.arange(len(seen)), steps][:-1] == seen[1:, 0], False)
     if not task.first_seen:
         seen[:, 0] = -1
     actions = _matched("action", cut(data.actions, -1), data.spaces.actions, spaces.actions)
-    rewards = _rewards(
-        task, seen, None if data.rewards is None else cut(data.rewards, 0), data, rows
-    )
+    paid = None if data.rewards is None else cut(data.rewards, 0)
+    rewards = _rewards(task, seen, paid, data, rows)
     endings = np.where(begins + steps == data.steps[rows], data.endings[rows], UNSEEN)
     if task.continuing:
-        follows = np.append(seen[np.arange(len(seen)), steps][:-1] == seen[1:, 0], False)
         endings[(endings == UNSEEN) & ~follows] = WENT_ON
     else:
         endings[steps == longest] = UNSEEN
@@ -60,6 +58,7 @@ def _observations(data: Episodes, environment: Environment) -> np.ndarray:
     """Channels are the parts of a tuple, or of a `Dict` by name. A row with a blank is not seen."""
     labels, found, listed = data.spaces.observations, environment.found, environment.task.spaces
     example = found.example if found else listed.observations[0]
+    shape = jax.tree.structure
     seen, channels = np.asarray(data.observations), dict(data.spaces.channels or ())
     known = dict(environment.parts and environment.parts.channels or ())
     for name in set(data.spaces.measured) - set(known):
@@ -78,7 +77,7 @@ def _observations(data: Episodes, environment: Environment) -> np.ndarray:
             for row in distinct
         ]
         order = known if set(known) == set(channels) else channels
-        by_name = parts and _shape(as_label(parts[0])) == _shape(example)
+        by_name = parts and shape(as_label(parts[0])) == shape(example)
         labels = tuple(as_label(one if by_name else [one[name] for name in order]) for one in parts)
         if len(channels) == 1 and not isinstance(example, tuple):
             labels = tuple(as_label(*one.values()) for one in parts)
@@ -86,17 +85,13 @@ def _observations(data: Episodes, environment: Environment) -> np.ndarray:
         return _matched("observation", seen, labels, listed.observations)
     numbers = np.full(len(labels) + 1, -1, np.int32)
     for index in np.unique(seen[seen >= 0]).tolist():
-        if _shape(labels[index]) != _shape(example):
+        if shape(labels[index]) != shape(example):
             raise ValueError(
                 f"data has the observation {show([labels[index]])}, but the environment's are "
                 f"like {show([example])}"
             )
         numbers[index] = found.index(labels[index])
     return numbers[seen]
-
-
-def _shape(label: Any) -> Any:
-    return jax.tree.structure(label)
 
 
 def _matched(what: str, indices: np.ndarray, own: Labels, labels: Labels) -> np.ndarray:
