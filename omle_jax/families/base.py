@@ -142,6 +142,11 @@ class Family(eqx.Module):
         """How much of a model's log-likelihood comes from tuning its parameters."""
         return jnp.zeros((), counts.dtype)
 
+    @property
+    def seen_template(self) -> POMDP:
+        """The template as a learner sees it, in whose symbols episodes are coded."""
+        return emitting(self.template, self.rewards)
+
     def seen(self, parameters: Parameters) -> POMDP:
         """The model as a learner sees it, emitting whole symbols."""
         return emitting(self.model(parameters), self.rewards)
@@ -155,8 +160,10 @@ class Family(eqx.Module):
         models = jax.vmap(lambda own: _with_offsets(self.seen(own), self.offsets))(population)
         return total_log_likelihood(models, batch)
 
-    def statistics(self, population: Parameters, batch: Batch) -> tuple[Array, Statistics]:
-        """Log-likelihoods, and what EM needs of each member. All of it is a gradient."""
+    def expected_counts(
+        self, population: Parameters, batch: Batch
+    ) -> tuple[Float[Array, " M"], Float[Array, "M rows width"]]:
+        """Log-likelihoods, and what `update` needs of each member. All of it is a gradient."""
         models = jax.vmap(self.model)(population)
 
         def scored(model: POMDP, by: Statistics) -> POMDP:
@@ -166,29 +173,17 @@ class Family(eqx.Module):
             return emitting(replaced(model, effects=effects), self.rewards)
 
         slopes = models.effects.slopes if models.effects else {}
-        now = Statistics(
-            rows_of(models),
-            reals_of(models),
-            {
-                name: jnp.zeros(own.shape, population.dtype)
-                for name, own in kinds_of(models).items()
-            },
-            {
-                n: jnp.zeros((*t.shape[:-1], (t.shape[-1] + 1) ** 2 + 1), t.dtype)
-                for n, t in slopes.items()
-            },
-        )
+        visits = {n: jnp.zeros(own.shape, population.dtype) for n, own in kinds_of(models).items()}
+        probes = {
+            name: jnp.zeros((*table.shape[:-1], (table.shape[-1] + 1) ** 2 + 1), table.dtype)
+            for name, table in slopes.items()
+        }
+        now = Statistics(rows_of(models), reals_of(models), visits, probes)
         scores, backward = jax.vjp(
             lambda by: total_log_likelihood(jax.vmap(scored)(models, by), batch), now
         )
         (found,) = backward(jnp.ones_like(scores))
-        return scores, found._replace(counts=jax.tree.map(jnp.multiply, now.counts, found.counts))
-
-    def expected_counts(
-        self, population: Parameters, batch: Batch
-    ) -> tuple[Float[Array, " M"], Float[Array, "M rows width"]]:
-        """Log-likelihoods, and the `statistics` as `update` takes them."""
-        scores, found = self.statistics(population, batch)
+        found = found._replace(counts=jax.tree.map(jnp.multiply, now.counts, found.counts))
         return scores, jax.vmap(self.pooled)(population, found)
 
     @property
@@ -214,10 +209,6 @@ class Family(eqx.Module):
         """One count spread over each row: the prior of smoothing and of drawing."""
         free = jnp.asarray(self.layout.free, self.layout.fixed.dtype)
         return free / jnp.maximum(totals(free), 1)
-
-    def smoothed(self, parameters: Parameters, counts: Matrix) -> Parameters:
-        """The posterior mean, which rules nothing out."""
-        return self.update(parameters, counts + self.unit_prior)
 
     def draw(self, parameters: Parameters, counts: Matrix, key: Array) -> Parameters:
         """A draw from the posterior, as if the expected counts had been observed."""

@@ -14,7 +14,6 @@ from omle_jax.families.base import Family, Parameters
 from omle_jax.families.custom import Custom
 from omle_jax.families.numeric import NO_NUMBERS, Numeric, Scales
 from omle_jax.families.tabular import Tabular
-from omle_jax.model.core import emitting
 from omle_jax.model.family import SoftmaxFamily, all_free, blank_model
 from omle_jax.model.parameters import Tables, layout_of, reals_of, rows_of
 from omle_jax.model.pomdp import POMDP
@@ -98,7 +97,7 @@ def constrained(family: Family, alpha: float, window: int) -> Family:
     """Only the α-revealing models of a family. An α of 0 keeps them all."""
     if alpha and reals_of(family.template):
         raise ValueError("alpha needs a model with neither measurements nor covariates")
-    check_alpha(alpha, window, emitting(family.template, family.rewards))
+    check_alpha(alpha, window, family.seen_template)
     if not family.template.stationary and not reals_of(family.template):
         grams(family.template, window)  # refuses a window that is longer than the model
     return replaced(family, alpha=float(alpha), window=window)

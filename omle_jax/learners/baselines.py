@@ -27,9 +27,8 @@ class Greedy(LikelihoodLearner):
 
     def choose(self, now: Round) -> Choice:
         """The best fit."""
-        return Choice(
-            now.fits.parameters[0], now.starts[-len(now.leaders) :], now.fits.counts[0], {}
-        )
+        best = take(now.fits, 0)
+        return Choice(best.parameters, now.starts[-len(now.leaders) :], best.counts, {})
 
 
 class EpsilonGreedy(Greedy):

@@ -1,26 +1,27 @@
 """The four steps of OMLE and its baselines, given `states` or `family`: `decide` from the host."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from omle_jax.base.arrays import float_type, replaced, take
+from omle_jax.base.arrays import float_type, replaced
 from omle_jax.base.compilation import quick_jit
 from omle_jax.base.draws import generator
 from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family
 from omle_jax.families.model_class import public_model, unusable
 from omle_jax.inference import sharding
-from omle_jax.inference.batch import Batch, make_batch, merge_equal
+from omle_jax.inference.batch import make_batch, merge_equal
 from omle_jax.inference.encoding import encode
 from omle_jax.learners import round as rounds
-from omle_jax.learners.open_tasks import in_symbols, widened
 from omle_jax.learners.protocol import Proposal, Recommendation
-from omle_jax.model.core import emitting
+from omle_jax.learners.reward_bins import MOST_REWARDS, reward_bins
 from omle_jax.model.dynamics import mixed
 from omle_jax.model.policy import Policy, repeated, then_uniform
+from omle_jax.model.spaces import nearest_reward
 from omle_jax.model.task import Task, episode_returns
 from omle_jax.planning.point_based import as_policy
 from omle_jax.planning.solver import sized_plan
@@ -62,18 +63,12 @@ def init(learner: Any, task: Task, key: jax.Array) -> State:
 
 def propose(learner: Any, state: State) -> tuple[Proposal, State]:
     """The policies of one round."""
-    if state.data is None:
-        # With no data every policy is as good as any other.
-        return Proposal([Policy.uniform(state.task.spaces, state.task.horizon)], [1]), state
-    return offer(learner, state)[:2]
-
-
-def offer(learner: Any, state: State) -> tuple[Proposal, State, np.ndarray]:
-    """`propose` after the first episode, with the decision's `values`."""
     task, data = state.task, state.data
-    assert data is not None
+    if data is None:
+        # With no data every policy is as good as any other.
+        return Proposal([Policy.uniform(task.spaces, task.horizon)], [1]), state
     family, objective, decision, state = _decided(learner, state, exploring=True)
-    policy = as_policy(decision.policy, emitting(family.template, family.rewards).spaces)
+    policy = as_policy(decision.policy, family.seen_template.spaces)
     policies = [then_uniform(policy, steps) for steps in learner.switches(task.longest)]
     policies = [repeated(own) if task.continuing else own for own in policies]
     returns = objective.in_mapped_units(episode_returns(task, data))
@@ -82,7 +77,7 @@ def offer(learner: Any, state: State) -> tuple[Proposal, State, np.ndarray]:
     metrics = jax.tree.map(float, learner.reported(family, decision))
     if getattr(learner, "mixture", False):
         state = replaced(state, played=(*state.played, (policy, len(data))))
-    return Proposal(policies, [each] * len(policies), metrics), state, decision.values
+    return Proposal(policies, [each] * len(policies), metrics), state
 
 
 def observe(learner: Any, state: State, episodes: Episodes) -> State:
@@ -92,7 +87,7 @@ def observe(learner: Any, state: State, episodes: Episodes) -> State:
     count, ended = sharding.gathered(task.mesh, news).sum(0)
     data = episodes if state.data is None else state.data + episodes
     count = state.episodes + int(count)
-    wider = widened(task, data, bool(ended), count.bit_length() > state.episodes.bit_length())
+    wider = _widened(task, data, bool(ended), count.bit_length() > state.episodes.bit_length())
     state = replaced(state, data=data, episodes=count)
     if wider.spaces == task.spaces:
         return state
@@ -111,36 +106,16 @@ def recommend(learner: Any, state: State) -> Recommendation:
     return Recommendation(policy, objective.task(public_model(family, decision.parameters)))
 
 
-def refitted(learner: Any, state: State, times: int) -> tuple[State, float, float]:
-    """The state after some refits, its log-likelihood, and its log evidence (Cheeseman–Stutz)."""
-    family, _, memory, batch = _inputs(learner, state)
-    for _ in range(times):
-        memory, likelihood, penalty = _refit(family, memory, batch, learner.rules)
-    state = replaced(state, memory=jax.device_get(memory))
-    return state, float(likelihood), float(likelihood) - float(penalty)
-
-
-@quick_jit
-def _refit(family: Family, memory: rounds.Memory, batch: Batch, rules: rounds.Rules) -> tuple:
-    memory = rounds.refit(family, memory, batch, rules)[0]
-    best, family = take(memory.fits, 0), replaced(family, structure=memory.structure)
-    return memory, best.log_likelihood, family.occam_penalty(best.parameters, best.counts)
-
-
-def _inputs(learner: Any, state: State) -> tuple[Family, Objective, rounds.Memory, Batch]:
-    assert state.data is not None
-    task, (family, objective) = state.task, state.models or learner.models(state.task)
-    model = emitting(family.template, family.rewards)
-    distinct = merge_equal(encode(in_symbols(task, state.data), model))
-    batch = make_batch(*distinct, mesh=task.mesh, width=task.longest)
-    return family, objective, state.memory or rounds.first_memory(family, state.key_bits), batch
-
-
 def _decided(
     learner: Any, state: State, exploring: bool
 ) -> tuple[Family, Objective, rounds.Decision, State]:
-    family, objective, memory, batch = _inputs(learner, state)
-    beta = learner.radius(state.task, family, state.episodes)
+    assert state.data is not None
+    task = state.task
+    family, objective = state.models or learner.models(task)
+    memory = state.memory or rounds.first_memory(family, state.key_bits)
+    distinct = merge_equal(encode(_in_symbols(task, state.data), family.seen_template))
+    batch = make_batch(*distinct, mesh=task.mesh, width=task.longest)
+    beta = learner.radius(task, family, state.episodes)
     decision, memory = jax.device_get(
         _decide(
             learner.without_radius(), family, objective, memory, batch,
@@ -152,3 +127,38 @@ def _decided(
     models = None if learner.family is not None else (family, objective)
     state = replaced(state, memory=memory, models=models)
     return replaced(family, structure=memory.structure), objective, decision, state
+
+
+def _widened(task: Task, data: Episodes, ended: bool, doubled: bool) -> Task:
+    """The task with the symbols that `data` has shown.
+
+    Each change of shape costs a compilation and restarts the fits. So a new ending or one of a few
+    rewards is taken in at once, and the rest whenever the episodes have doubled.
+    """
+    spaces = dataclasses.replace(task.spaces, ends=task.spaces.ends or ended)
+    if spaces.open_observations and doubled:
+        spaces = dataclasses.replace(spaces, observations=data.spaces.observations)
+    if spaces.open_rewards:
+        if data.rewards is None:
+            raise ValueError("the episodes have no rewards, and the task declares none")
+        paid = data.rewards[data.in_episode]
+        if doubled or len(np.unique(paid)) <= MOST_REWARDS:
+            values = reward_bins(paid)
+            # With only one reward there would be nothing to hope for, and so no exploration.
+            hoped = (values[0] + (abs(values[0]) or 1.0),) * (len(values) == 1)
+            spaces = dataclasses.replace(spaces, rewards=values + hoped)
+    return replaced(task, spaces=spaces)
+
+
+def _in_symbols(task: Task, data: Episodes) -> Episodes:
+    """The episodes, with an unknown observation as none and a reward as the nearest known one."""
+    spaces, seen, paid = task.spaces, data.observations, data.rewards
+    if not (spaces.open_observations or spaces.open_rewards):
+        return data
+    labels = data.spaces.observations
+    if spaces.open_observations:
+        seen, labels = np.where(seen < len(spaces.observations), seen, -1), spaces.observations
+    if spaces.open_rewards and spaces.rewards and paid is not None:
+        paid = np.asarray(spaces.rewards)[nearest_reward(paid, spaces.rewards)[0]]
+    own = dataclasses.replace(data.spaces, observations=labels)
+    return Episodes(seen, data.actions, data.steps, data.endings, own, paid)

@@ -68,9 +68,8 @@ class StateGraph(eqx.Module):
         states = np.zeros((len(actions), actions.shape[1] + 1), int)
         for step, taken in enumerate(actions.T):
             known = (states[:, step] != UNKNOWN) & (taken >= 0)
-            states[:, step + 1] = np.where(
-                known, self.successor[step, states[:, step], taken], UNKNOWN
-            )
+            reached = self.successor[step, states[:, step], taken]
+            states[:, step + 1] = np.where(known, reached, UNKNOWN)
         return states
 
     def with_layer(self, step: int, successor: Int[np.ndarray, "W A"], states: int) -> "StateGraph":

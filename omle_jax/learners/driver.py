@@ -234,9 +234,8 @@ class Driver:
         row["return"] = float(_earned(task, episodes) / sizes.sum())
         row |= {name: _plain(value) for name, value in proposal.metrics.items() if name not in row}
         if self._meter is not None:
-            counts = [
-                float(part.sum()) for part in np.split(sizes, np.array(ends[1:-1], int) - done)
-            ]
+            parts = np.split(sizes, np.array(ends[1:-1], int) - done)
+            counts = [float(part.sum()) for part in parts]
             row |= self._meter.score(list(zip(proposal.policies, counts, strict=True)), last)
         state = self._learner.observe(state, episodes)
         progress.state, progress.learned, progress.rows = state, row["round"], [*progress.rows, row]
@@ -287,10 +286,9 @@ class Driver:
                 return thing
             return replaced(thing, spaces=dataclasses.replace(thing.spaces, **flags))
 
+        policy = self._environment.in_parts(opened(best.policy))
         model, status = getattr(best, "model", None), getattr(best, "status", None)
-        return Recommendation(
-            self._environment.in_parts(opened(best.policy)), opened(model), status
-        )
+        return Recommendation(policy, opened(model), status)
 
 
 def _earned(task: Task, episodes: Episodes) -> Any:

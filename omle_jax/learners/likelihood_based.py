@@ -1,5 +1,6 @@
 """What OMLE and its baselines share: their settings, and the models that those describe."""
 
+import abc
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -25,7 +26,7 @@ from omle_jax.model.task import Task
 from omle_jax.search.ascent import Objective
 
 
-class LikelihoodLearner(rounds.Explorer):
+class LikelihoodLearner(eqx.Module):
     """Refits by maximum likelihood every round. A subclass says which model to plan in."""
 
     states: int | None = eqx.field(default=None, static=True)
@@ -37,7 +38,10 @@ class LikelihoodLearner(rounds.Explorer):
     growth: float = eqx.field(
         default=0.1, kw_only=True, static=True, converter=lambda g: check_number("growth", g)
     )
+    rules: ClassVar[rounds.Rules] = rounds.Rules()
     memory_rules: ClassVar[Rules] = Rules()
+    # The first is the plan's value, and `choose` gives any after two.
+    metrics: ClassVar[tuple[str, ...]] = "planned_value", "log_likelihood"
 
     def __check_init__(self) -> None:
         self._needs_states(
@@ -104,6 +108,10 @@ class LikelihoodLearner(rounds.Explorer):
         """A round's columns in the history, without `states`."""
         return *self.metrics, "states"
 
+    @abc.abstractmethod
+    def choose(self, now: rounds.Round) -> rounds.Choice:
+        """The model to plan in, given `states` or `family`. It is traced."""
+
     def exploration(self, task: Task, episodes: Any) -> dict[str, Any]:
         """How it explores without `states`: the fields of `Settings` that differ from greed's."""
         return {}
@@ -146,7 +154,8 @@ class LikelihoodLearner(rounds.Explorer):
 
     def round_size(self, values: Any, returns: Any, played: Any) -> Any:
         """Episodes for the next round: `growth` times those so far, and at least 1."""
-        return rounds.largest_round(self.growth, played)
+        xp = namespace(played)
+        return xp.maximum(xp.asarray(self.growth * played + 1e-4).astype(xp.int32), 1)
 
     def reported(self, family: Family, decision: rounds.Decision) -> dict[str, Any]:
         """A round's columns in the history."""

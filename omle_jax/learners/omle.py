@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from omle_jax.analysis.revealing import revealing
-from omle_jax.base.arrays import is_traced, replaced, take
+from omle_jax.base.arrays import is_traced, namespace, replaced, take
 from omle_jax.base.checks import check_number
 from omle_jax.families.base import Family
 from omle_jax.learners import round as rounds
@@ -67,8 +67,7 @@ class OMLE(LikelihoodLearner):
         self._needs_states(beta=theory, uniform_tails=tails, mixture=self.mixture)
         if not is_traced(self.hedge):
             check_number("hedge", self.hedge, most=1)
-        given = not (self.beta is None or callable(self.beta) or is_traced(self.beta))
-        if given and str(self.beta) != "theory":
+        if not (theory or self.beta is None or callable(self.beta) or is_traced(self.beta)):
             check_number("beta", self.beta)
 
     def choose(self, now: rounds.Round) -> rounds.Choice:
@@ -117,9 +116,19 @@ class OMLE(LikelihoodLearner):
         return range(horizon + 2 - self.window) if tails else super().switches(horizon)
 
     def round_size(self, values: Any, returns: Any, played: Any) -> Any:
-        """A full round, or fewer episodes if they would show that the optimism is misplaced."""
-        most = rounds.largest_round(self.growth, played)
-        return rounds.round_size(self.rules, most, values, returns, played)
+        """A full round, or fewer episodes if they would show that the optimism is misplaced.
+
+        It is misplaced by no more than a decision's `values` differ, nor than the latest episodes
+        fall short of the first. The first `played` of `returns` are those so far, in mapped units.
+        """
+        xp, most = namespace(values, returns, played), super().round_size(values, returns, played)
+        age = played - xp.arange(len(returns))
+        recent = (age > 0) & (age <= xp.maximum(10, 2 * most))
+        mean, deviation = returns.mean(where=recent), returns.std(where=recent)
+        gap = values[0] - xp.maximum(values[1], mean - deviation / xp.sqrt(recent.sum()))
+        spread = deviation + 0.05 * xp.abs(returns).mean(where=recent)
+        enough = xp.where(gap > 1e-6, (spread / xp.maximum(gap, 1e-6)) ** 2, most)
+        return xp.clip(enough, xp.maximum(self.rules.shortest * most, 1), most).astype(xp.int32)
 
     def radius(self, task: Task, family: Any, episodes: Any) -> Any:
         """The user's β after some episodes; None if there is none."""

@@ -50,15 +50,6 @@ class Moments(NamedTuple):
     rounds: Float[np.ndarray, ""]
 
 
-def no_moments(task: Task) -> Moments:
-    """The counts before any episode."""
-    actions, seen = len(task.spaces.actions), len(task.spaces.observations)
-    pairs = (task.horizon, actions, actions, seen, seen)
-    return Moments(
-        *(np.zeros(shape, float_type()) for shape in (seen, pairs, (*pairs, seen), 2, ()))
-    )
-
-
 def squared_residuals(model: POMDP, moments: Moments) -> Float[Array, " constraints"]:
     """Each constraint's residual over its radius, squared. In the set all are at most 1."""
     horizon = len(moments.pairs)
@@ -180,7 +171,10 @@ class OOMUCB(eqx.Module):
                 f"for {self.states} states use OMLE with window=2 or more"
             )
         leaders = np.stack([self._models(task)[0].origin] * _LEADERS)
-        return MomentState(task, check_key(key), no_moments(task), leaders)
+        actions, seen = len(task.spaces.actions), len(task.spaces.observations)
+        pairs = task.horizon, actions, actions, seen, seen
+        counts = (np.zeros(shape, float_type()) for shape in (seen, pairs, (*pairs, seen), 2, ()))
+        return MomentState(task, check_key(key), Moments(*counts), leaders)
 
     def propose(self, state: MomentState) -> tuple[Proposal, MomentState]:
         """The optimistic policy's probes. `residual` is at most 1 for a model inside the set."""
@@ -192,21 +186,12 @@ class OOMUCB(eqx.Module):
         )
         model = objective.task(public_model(family, found))
         planned = plan(model, beliefs=32, seconds=None, tolerance=1e-3)
-        policy, value = planned.policy, planned.value
-        probes = [_probing(policy, *probe) for probe in _probes(state.task)]
+        probes = [_probing(planned.policy, *probe) for probe in _probes(state.task)]
         length = max(1, int(self.growth * sum(state.lengths)))
-        metrics = {
-            "optimistic_value": value,
-            "residual": float(residual),
-            "sigma": revealing(model),
-        }
-        state = replaced(
-            state,
-            leaders=leaders,
-            model=model,
-            played=(*state.played, policy),
-            lengths=(*state.lengths, length),
-        )
+        metrics = {"optimistic_value": planned.value, "residual": float(residual)}
+        metrics["sigma"] = revealing(model)
+        played, lengths = (*state.played, planned.policy), (*state.lengths, length)
+        state = replaced(state, leaders=leaders, model=model, played=played, lengths=lengths)
         return Proposal(probes, [length] * len(probes), metrics), state
 
     def observe(self, state: MomentState, episodes: Episodes) -> MomentState:
@@ -221,13 +206,11 @@ class OOMUCB(eqx.Module):
         (step, earlier, action), rows = probes.T, np.arange(len(probes))
         # Before the first step there is no observation; the first one stands in as a dummy.
         before = np.where(step > 0, seen[rows, step - 1], 0)
-        np.add.at(pairs, (step, action, earlier, seen[rows, step], before), 1)
-        np.add.at(
-            triples, (step, action, earlier, seen[rows, step], seen[rows, step + 1], before), 1
-        )
-        return replaced(
-            state, moments=state.moments._replace(first=first, pairs=pairs, triples=triples)
-        )
+        place = step, action, earlier, seen[rows, step]
+        np.add.at(pairs, (*place, before), 1)
+        np.add.at(triples, (*place, seen[rows, step + 1], before), 1)
+        moments = state.moments._replace(first=first, pairs=pairs, triples=triples)
+        return replaced(state, moments=moments)
 
     def recommend(self, state: MomentState) -> Recommendation:
         """One of the paper's rounds' policies, drawn uniformly at the start of each episode."""

@@ -3,10 +3,8 @@
 `learn` calls `decide` from the host, and `train` from inside its loop.
 """
 
-import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,53 +127,37 @@ class Decision(NamedTuple):
     metrics: dict[str, Any]
 
 
-class Explorer(eqx.Module):
-    """A rule of exploration. They differ only in `choose`."""
-
-    rules: ClassVar[Rules] = Rules()
-    # The names of the metrics. The first is the plan's value, and `choose` gives any after two.
-    metrics: ClassVar[tuple[str, ...]] = "planned_value", "log_likelihood"
-
-    @abc.abstractmethod
-    def choose(self, now: Round) -> Choice:
-        """The model to plan in. It is traced."""
-
-
 def first_memory(family: Family, key_bits: Any) -> Memory:
     """Before any episode."""
     fits = unscored(family, namespace(family).stack([family.origin] * POPULATION))
     return Memory(fits, fits.parameters[:LEADERS], fits.counts[0], family.structure, key_bits)
 
 
-def blank_decision(explorer: Explorer, family: Family, objective: Objective) -> Decision:
+def blank_decision(learner: Any, family: Family, objective: Objective) -> Decision:
     """Uniform play, in the shapes that `decide` gives, with no model behind it."""
     seen = family.seen(family.origin)
     nothing = jnp.full((), jnp.nan, family.origin.dtype)
     policy = uniform_controller(objective.dynamics(seen), seen.spaces.symbol_shape[1])
-    metrics = dict.fromkeys(explorer.metrics, nothing)
+    metrics = dict.fromkeys(learner.metrics, nothing)
     return Decision(policy, family.origin, family.origin, jnp.stack([nothing] * 2), metrics)
 
 
-def refit(family: Family, memory: Memory, batch: Batch, rules: Rules) -> tuple[Memory, Parameters]:
+def _refit(family: Family, memory: Memory, batch: Batch, key: Array) -> tuple[Fits, Parameters]:
     """The population of fits after new episodes, and further new starts for a search."""
-    keys = jax.random.split(_key(memory.key))
-    family = replaced(family, structure=memory.structure)
-    family = family.restructured(memory.fits.counts[0], rules.odds, rules.min_count)
     best = take(memory.fits, 0)
     origins = np.array(_FIT_STARTS + _SEARCH_STARTS)
     leader = best._replace(parameters=memory.leaders[0], counts=memory.leader_counts)
     parents = choose(origins == "leader", take(leader, None), take(best, None))
-    drawn = new_starts(family, parents, origins == "random", keys[0])
+    drawn = new_starts(family, parents, origins == "random", key)
     for_fit, for_search = jnp.split(drawn, [len(_FIT_STARTS)])
     kept = jnp.concatenate([memory.fits.parameters[1:_KEPT], memory.leaders])
     starts = [memory.fits.parameters[:1], jax.vmap(family.soften, (0, None))(kept, 0.02), for_fit]
     fits = ranked(expectation_maximisation(family, jnp.concatenate(starts), batch, _ITERATIONS))
-    key = jax.random.key_data(keys[1])
-    return memory._replace(fits=fits, structure=family.structure, key=key), for_search
+    return fits, for_search
 
 
 def decide(
-    explorer: Explorer,
+    learner: Any,
     family: Family,
     objective: Objective,
     memory: Memory,
@@ -185,13 +167,14 @@ def decide(
     exploring: AnyArray,
 ) -> tuple[Decision, Memory]:
     """The next policy. Unless `exploring`, it is the best fit's, which is the recommendation."""
-    rules = explorer.rules
+    rules = learner.rules
+    fit_key, key = jax.random.split(jax.random.wrap_key_data(memory.key, impl="threefry2x32"))
+    keys = jax.random.split(key, 3)
     # Borrowed counts guide exploration. The recommended model is of plain maximum likelihood.
-    family = replaced(family, sharing=exploring * rules.sharing)
-    memory, starts = refit(family, memory, batch, rules)
-    family, fits = replaced(family, structure=memory.structure), memory.fits
-    keys = jax.random.split(_key(memory.key), 3)
-    choice = explorer.choose(
+    family = replaced(family, sharing=exploring * rules.sharing, structure=memory.structure)
+    family = family.restructured(memory.fits.counts[0], rules.odds, rules.min_count)
+    fits, starts = _refit(family, memory, batch, fit_key)
+    choice = learner.choose(
         Round(family, objective, batch, fits, starts, memory.leaders, episodes, beta, keys[0])
     )
     best = take(fits, 0)
@@ -209,35 +192,7 @@ def decide(
         chosen,
         smoothed,
         values,
-        {explorer.metrics[0]: planned, "log_likelihood": best.log_likelihood, **choice.metrics},
+        {learner.metrics[0]: planned, "log_likelihood": best.log_likelihood, **choice.metrics},
     )
     key = jax.random.key_data(keys[2])
     return decision, Memory(fits, choice.leaders, choice.leader_counts, family.structure, key)
-
-
-def largest_round(growth: float, played: Any) -> Any:
-    """`growth` episodes for each one so far, and at least 1."""
-    xp = namespace(played)
-    return xp.maximum(xp.asarray(growth * played + 1e-4).astype(xp.int32), 1)
-
-
-def round_size(
-    rules: Rules, most: Any, values: Any, returns: Float[AnyArray, " N"], played: Any
-) -> Any:
-    """`most` episodes, or fewer if they would show that the optimism is misplaced.
-
-    It is misplaced by no more than a decision's `values` differ, nor than the latest episodes fall
-    short of the first. The first `played` of `returns` are those so far, in mapped units.
-    """
-    xp = namespace(most, values, returns, played)
-    age = played - xp.arange(len(returns))
-    recent = (age > 0) & (age <= xp.maximum(10, 2 * most))
-    mean, deviation = returns.mean(where=recent), returns.std(where=recent)
-    gap = values[0] - xp.maximum(values[1], mean - deviation / xp.sqrt(recent.sum()))
-    spread = deviation + 0.05 * xp.abs(returns).mean(where=recent)
-    enough = xp.where(gap > 1e-6, (spread / xp.maximum(gap, 1e-6)) ** 2, most)
-    return xp.clip(enough, xp.maximum(rules.shortest * most, 1), most).astype(xp.int32)
-
-
-def _key(bits: Any) -> Array:
-    return jax.random.wrap_key_data(bits, impl="threefry2x32")

@@ -1,8 +1,7 @@
 """A learner's round as the loop of `train` takes it, with `states` or without."""
 
-import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from omle_jax.base.arrays import choose, replaced, take
+from omle_jax.base.arrays import choose, replaced
 from omle_jax.data.episodes import TERMINATED, Episodes
 from omle_jax.environments.simulator import Trajectory
 from omle_jax.families.base import Family
@@ -20,7 +19,6 @@ from omle_jax.learners import round as told
 from omle_jax.memory import export, round as found, symbols
 from omle_jax.memory.sizes import Sizes
 from omle_jax.memory.steps import Log, World
-from omle_jax.model.core import emitting
 from omle_jax.model.policy import Policy, in_spaces
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import nearest_reward
@@ -30,61 +28,27 @@ from omle_jax.planning.point_based import as_policy
 from omle_jax.search.ascent import Objective
 
 
-class Rounds(eqx.Module):
-    """The steps of a learner over a state of fixed shape. All are traced."""
-
-    learner: Any
-
-    @abc.abstractmethod
-    def rows(self, task: Task) -> int:
-        """The episodes that there is room for."""
-
-    @abc.abstractmethod
-    def start(self, task: Task, key: Array) -> Any:
-        """The state before any episode, which plays uniformly."""
-
-    @abc.abstractmethod
-    def policies(self, task: Task, state: Any) -> tuple[Policy, dict[str, Any]]:
-        """The round's policies, stacked, and its metrics. They differ only in `action_probs`."""
-
-    @abc.abstractmethod
-    def turn(self, task: Task, state: Any, size: Array, number: Array) -> Any:
-        """Which policy plays an episode of the round."""
-
-    @abc.abstractmethod
-    def decide(
-        self, task: Task, state: Any, episodes: Trajectory, played: Array, rounds: Array
-    ) -> tuple[Any, Array]:
-        """The state after a round, and the size of the next."""
-
-    @abc.abstractmethod
-    def result(
-        self, task: Task, state: Any, episodes: Trajectory, rounds: Array
-    ) -> tuple[Policy, POMDP]:
-        """The recommendation. `rounds` has each episode's."""
-
-    def policy(self, policies: Policy, turn: Any) -> Policy:
-        """One of a stack. Its successors, which are large, are not copied for each episode."""
-        return replaced(take(policies, 0), action_probs=policies.action_probs[turn])
-
-
 def as_episodes(played: Trajectory, task: Task) -> Episodes:
     """Stacked trajectories as `Episodes`."""
     columns = *played[:2], played.steps, played.ending, task.spaces, played.rewards
     return Episodes(*columns, masks=played.masks)
 
 
-class Told(Rounds):
+class Told(eqx.Module):
     """With `states` or `family`. The state is the memory, the decision and a mixture's parts."""
 
+    learner: Any
     family: Family
     objective: Objective
+    final_refits: ClassVar[int] = told.FINAL_REFITS
 
     def rows(self, task: Task) -> int:
+        """The episodes that there is room for."""
         total = task.episodes or 0
         return total + -total % (1 if task.mesh is None else task.mesh.size)
 
     def start(self, task: Task, key: Array) -> Any:
+        """The state before any episode, which plays uniformly."""
         memory = told.first_memory(self.family, jax.random.bits(key, (2,), jnp.uint32))
         blank, kept = told.blank_decision(self.learner, self.family, self.objective), None
         if getattr(self.learner, "mixture", False):
@@ -93,52 +57,48 @@ class Told(Rounds):
         return memory, blank, kept
 
     def policies(self, task: Task, state: Any) -> tuple[Policy, dict[str, Any]]:
-        plan = state[1].policy
+        """The round's policies, stacked, and its metrics. They differ only in `action_probs`."""
+        plan, metrics = state[1].policy, state[1].metrics
 
         def with_tail(switch: Any) -> Policy:
             probs = plan.action_probs
             probs = choose(np.arange(task.horizon) < switch, probs, 1 / probs.shape[-1] + 0 * probs)
-            return in_spaces(
-                as_policy(plan._replace(action_probs=probs), self._seen.spaces), task.spaces
-            )
+            policy = as_policy(plan._replace(action_probs=probs), self.family.seen_template.spaces)
+            return in_spaces(policy, task.spaces)
 
-        return jax.vmap(with_tail)(np.asarray(self.learner.switches(task.horizon))), state[
-            1
-        ].metrics
+        return jax.vmap(with_tail)(np.asarray(self.learner.switches(task.horizon))), metrics
 
     def turn(self, task: Task, state: Any, size: Array, number: Array) -> Any:
+        """Which policy plays an episode of the round."""
         count = len(self.learner.switches(task.horizon))
         return number // jnp.maximum(size // count, 1) % count if count > 1 else 0
 
     def decide(
         self, task: Task, state: Any, episodes: Trajectory, played: Array, rounds: Array
     ) -> tuple[Any, Array]:
+        """The state after a round, and the size of the next."""
         (memory, last, kept), learner, family = state, self.learner, self.family
         kept = kept and jax.tree.map(lambda old, new: old.at[rounds].set(new), kept, last.policy)
         weights = (jnp.arange(self.rows(task)) < played).astype(family.origin.dtype)
-        batch = Batch(encode(as_episodes(episodes, task), self._seen), weights, True, task.mesh)
+        coded = encode(as_episodes(episodes, task), family.seen_template)
+        batch = Batch(coded, weights, True, task.mesh)
         beta, exploring = learner.radius(task, family, played), played != task.episodes
         decision, memory = told.decide(
             learner, family, self.objective, memory, batch, played, beta, exploring
         )
         returns = self.objective.in_mapped_units(returns_of(task, *episodes[:3]))
-        size, count = (
-            learner.round_size(decision.values, returns, played),
-            len(learner.switches(task.horizon)),
-        )
+        size = learner.round_size(decision.values, returns, played)
+        count = len(learner.switches(task.horizon))
         return (memory, decision, kept), jnp.maximum(size // count, 1) * count
 
     def result(
         self, task: Task, state: Any, episodes: Trajectory, rounds: Array
     ) -> tuple[Policy, POMDP]:
+        """The recommendation. `rounds` has each episode's."""
         memory, decision, kept = state
         plan = decision.policy if kept is None else _mixture(kept, rounds)
         fitted = replaced(self.family, structure=memory.structure).model(decision.parameters)
-        return as_policy(plan, self._seen.spaces), self.objective.task(fitted)
-
-    @property
-    def _seen(self) -> POMDP:
-        return emitting(self.family.template, self.family.rewards)
+        return as_policy(plan, self.family.seen_template.spaces), self.objective.task(fitted)
 
     def _most_rounds(self, total: int) -> int:
         played, count = 1, 1
@@ -163,10 +123,12 @@ def _mixture(policies: Controller, episode_rounds: Array) -> Controller:
     )
 
 
-class Found(Rounds):
-    """Without them. An observation's symbol is its index, and one more stands for none."""
+class Found(eqx.Module):
+    """The same steps without them. An observation's symbol is its index, and one more is none."""
 
+    learner: Any
     sizes: Sizes = eqx.field(static=True)
+    final_refits: ClassVar[int] = 1
 
     def rows(self, task: Task) -> int:
         return self.sizes.episodes
@@ -260,3 +222,6 @@ class Found(Rounds):
             played,
             None if episodes.masks is None else padded(episodes.masks, 0),
         )
+
+
+Rounds = Told | Found

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from omle_jax.base.arrays import take
+from omle_jax.base.arrays import is_traced, replaced, take
 from omle_jax.base.compilation import quick_jit, with_one_vmap
 from omle_jax.base.display import Summarised
 from omle_jax.data.episodes import Episodes
@@ -20,7 +20,6 @@ from omle_jax.model.pomdp import POMDP
 from omle_jax.model.task import Task, returns_of
 from omle_jax.planning.evaluation import evaluate
 
-_FINAL_REFITS = 3
 # A round is simulated in batches of this share of the run, so few episodes are thrown away.
 _BATCHES = 256
 
@@ -48,14 +47,12 @@ class Trained(Summarised, eqx.Module):
 
     def _facts(self) -> dict[str, Any]:
         *runs, episodes = self.returns.shape
-        known = not isinstance(self.returns, jax.core.Tracer)
+        means = {"mean return": self.returns, "policy's value": self.value}
+        known = {} if is_traced(self.returns) else means
         return {
             "runs": int(np.prod(runs)) if runs else None,
             "episodes": episodes,
-            "mean return": float(np.mean(self.returns)) if known else None,
-            "policy's value": float(np.mean(self.value))
-            if known and self.value is not None
-            else None,
+            **{name: float(np.mean(own)) for name, own in known.items() if own is not None},
         }
 
 
@@ -95,7 +92,9 @@ def run(env: Any, task: Task, rounds: Rounds, key: Array, callback: Callable | N
             turn = rounds.turn(task, now.state, now.size, number)
             key = jax.random.fold_in(play_key, now.played + number)
             own = metrics if values is None else {**metrics, "value": values[turn]}
-            return rollout(env, rounds.policy(policies, turn), task.horizon, key), own
+            # The successors, which are large, are not copied for each episode.
+            policy = replaced(take(policies, 0), action_probs=policies.action_probs[turn])
+            return rollout(env, policy, task.horizon, key), own
 
         return jax.vmap(episode)
 
@@ -126,7 +125,7 @@ def run(env: Any, task: Task, rounds: Rounds, key: Array, callback: Callable | N
     start = Progress(rounds.start(task, learner_key), zero + 1, zero, zero, zero)
     shapes = jax.eval_shape(lambda now: player(now)(zero[None]), start)
     start = Progress(*start[:5], *jax.tree.map(by_episode, shapes))
-    end = jax.lax.while_loop(lambda now: now.refits < _FINAL_REFITS, step, start)
+    end = jax.lax.while_loop(lambda now: now.refits < rounds.final_refits, step, start)
 
     episodes, metrics = take((end.episodes, end.metrics), slice(total))
     policy, model = rounds.result(task, end.state, episodes, metrics["round"])

@@ -203,13 +203,9 @@ class Boosted(Wrapper):
 
     def _left(self, state: BoostedState) -> Any:
         run, learning, trying = self._stage(state)
-        return (
-            -state.played
-            if state.played < 0
-            else math.inf
-            if run == self.runs
-            else learning or trying
-        )
+        if run < 0:
+            return -state.played
+        return math.inf if run == self.runs else learning or trying
 
     def _observed(self, state: BoostedState, episodes: Episodes) -> BoostedState:
         """No run sees a trial's episodes."""

@@ -58,8 +58,7 @@ class Log:
 
     def batch(self, family: Family) -> Batch:
         """The episodes in the family's indices, on the device."""
-        model = emitting(family.template, family.rewards)
-        return episode_batch(model, self.data, self.weights, self.mesh)
+        return episode_batch(family.seen_template, self.data, self.weights, self.mesh)
 
     @cached_property
     def rows(self) -> Columns:

@@ -25,7 +25,7 @@ from omle_jax.inference import sharding
 from omle_jax.inference.batch import Batch
 from omle_jax.inference.encoding import Coded, encode
 from omle_jax.inference.tables import coded_channels
-from omle_jax.model.core import Channel, channels_of, emitting
+from omle_jax.model.core import Channel, channels_of
 from omle_jax.model.parameters import kinds_of, rows_of
 from omle_jax.offline.log import Log
 from omle_jax.search.em import Fits, expectation_maximisation, gradient_ascent, new_starts, unscored
@@ -237,7 +237,7 @@ def clustered_starts(
 ) -> Parameters:
     """`starts`, each replaced if possible by a model whose states are clusters of steps."""
     model = family.template
-    if not isinstance(family, Tabular) or emitting(model, family.rewards) is not model:
+    if not isinstance(family, Tabular) or family.seen_template is not model:
         return starts
     coded, states = encode(excerpt(data, _SAMPLES * _MOST_STEPS), model), model.states
     numbers = coded.numbers and coded.numbers.readings
