@@ -5,19 +5,19 @@ counts. That takes no further pass over the episodes.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.analysis.projection import meets
 from omle_jax.base.arrays import AnyArray, float_type, namespace, replaced
 from omle_jax.families.base import Family, Statistics, normal, unit
-from omle_jax.families.numeric import NO_NUMBERS, Scales, unit_errors
+from omle_jax.families.numeric import Scales, unit_errors
 from omle_jax.model.family import SoftmaxFamily
 from omle_jax.model.parameters import TINY, Layout, Matrix, kinds_of, reals_of, rows_of, totals
 from omle_jax.model.pomdp import POMDP
@@ -57,10 +57,8 @@ class Custom(Family):
         origin = xp.concatenate([xp.asarray(leaf, float_type()).ravel() for leaf in leaves])
         ones, layout = np.ones(len(origin), float_type()), Layout(rows_of(model))
         family = cls(origin, model, layout, rewards, module, ones, ones[:0])
-        if not reals_of(model):
+        if scales is None or not reals_of(model):
             return family
-        if scales is None:
-            raise ValueError(NO_NUMBERS)
         least, now = {str(n): own for n, own in scales.lowest.items()}, _coordinates(model)
         lowest = {n: np.minimum(least.get(n.partition("/")[2], -np.inf), now[n]) for n in now}
         errors = {name: np.ones_like(now[name]) for name in now} | unit_errors(model, scales)
@@ -134,8 +132,8 @@ class Custom(Family):
             return backward(weighted)[0] + _DAMPING * change
 
         slopes = jnp.stack([backward((counts * inverse, gradient))[0], unit(direction)])
-        most_steps = _SOLVER_STEPS * (3 if len(reals) else 1)
-        likelier, higher = jax.vmap(lambda slope: _solve(fisher, slope, most_steps))(slopes)
+        steps = min(len(parameters), _SOLVER_STEPS * (3 if len(reals) else 1))
+        likelier, higher = jax.vmap(lambda slope: cg(fisher, slope, maxiter=steps)[0])(slopes)
         # To second order the step gains most - η²·cost.
         most, cost = (slopes * jnp.stack([likelier, higher])).sum(1) / 2
         wanted = jnp.minimum(needed, kept * most)
@@ -167,8 +165,7 @@ class Custom(Family):
         if not self.alpha:
             return parameters, self._valid(parameters)
         parameters = jax.lax.fori_loop(0, 4, lift, parameters)
-        allowed = self._valid(parameters) & meets(sigma(parameters), self.alpha)
-        return parameters, allowed
+        return parameters, self._valid(parameters) & meets(sigma(parameters), self.alpha)
 
     def extrapolate(self, new: Vector, old: Vector, momentum: Array) -> Vector:
         return self._if_valid(new + momentum * (new - old), new)
@@ -222,7 +219,3 @@ def _units(family: Custom, errors: Array) -> Vector:
     signs = np.random.default_rng(0).normal(size=(16, len(errors))).astype(errors.dtype)
     sizes = jnp.abs(jax.vmap(backward)(signs / errors[None])[0]).mean(0)
     return jnp.where(sizes > 0, jnp.exp2(jnp.rint(-jnp.log2(sizes))), 1)
-
-
-def _solve(matrix: Callable[[Vector], Vector], vector: Vector, most: int) -> Vector:
-    return jax.scipy.sparse.linalg.cg(matrix, vector, maxiter=min(len(vector), most))[0]

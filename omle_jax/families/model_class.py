@@ -12,7 +12,7 @@ from omle_jax.base.arrays import namespace, replaced
 from omle_jax.base.checks import check_count, check_distributions, check_memory
 from omle_jax.families.base import Family, Parameters
 from omle_jax.families.custom import Custom
-from omle_jax.families.numeric import NO_NUMBERS, Numeric, Scales
+from omle_jax.families.numeric import Numeric, Scales
 from omle_jax.families.tabular import Tabular
 from omle_jax.model.family import SoftmaxFamily, all_free, blank_model
 from omle_jax.model.parameters import Tables, layout_of, reals_of, rows_of
@@ -75,21 +75,19 @@ def family_of(
         raise ValueError(f"calling the family must return a POMDP, not a {type(model).__name__}")
     for name, table in rows_of(model).items():
         check_distributions(f"the family's {name}", namespace(table).asarray(table))
+    if scales is None and reals_of(model):
+        raise ValueError("a learner's family can have neither measurements nor covariates")
     if type(family) is SoftmaxFamily:
         return around(model, spaces, family.free, scales)
     return Custom.of(family, model, spaces.rewards, scales)
 
 
-def around(
-    model: POMDP, spaces: Spaces, free: Tables | None = None, scales: Scales | None = None
-) -> Tabular:
+def around(model: POMDP, spaces: Spaces, free: Tables | None, scales: Scales | None) -> Tabular:
     """The tabular family of a model's shape, with that model as its origin."""
     model = model if scales is None else scales.driven(model)
-    if not reals_of(model):
+    if scales is None or not reals_of(model):
         layout = layout_of(model, free)
         return Tabular(layout.pack(rows_of(model)), model, layout, spaces.rewards)
-    if scales is None:
-        raise ValueError(NO_NUMBERS)
     return Numeric.of(model, spaces.rewards, jax.device_get(free or all_free(model)), scales)
 
 
@@ -105,22 +103,19 @@ def constrained(family: Family, alpha: float, window: int) -> Family:
 
 def check_size(family: Family, members: int) -> None:
     """Refuse a search whose tables, with their gradients and history, cannot fit in memory."""
-    _check_entries(family.template.states, family.layout.free.size, members)
+    _check_entries(family.template.states, family.layout.free.size * members)
 
 
 def _check_shape(spaces: Spaces, states: int, form: str, steps: int | None) -> None:
     """`check_size` for a small search, before any table is made."""
     actions = len(spaces.actions)
-    channels = len(spaces.emitted) if spaces.channels else 1
-    symbols = (
-        max(len(labels) for _, labels in spaces.emitted) if spaces.channels else spaces.symbols
-    )
-    rows = actions + channels * {"action": actions, "move": actions * states}.get(form, 1)
-    _check_entries(states, (steps or 1) * states * rows * max(states, symbols), 1)
+    sizes = [len(labels) for _, labels in spaces.emitted] if spaces.channels else [spaces.symbols]
+    rows = actions + len(sizes) * {"action": actions, "move": actions * states}.get(form, 1)
+    _check_entries(states, (steps or 1) * states * rows * max(states, *sizes))
 
 
-def _check_entries(states: int, entries: int, members: int) -> None:
-    check_memory(f"a search over {states:,} states", 100.0 * entries * members)
+def _check_entries(states: int, entries: int) -> None:
+    check_memory(f"a search over {states:,} states", 100.0 * entries)
 
 
 def public_model(family: Family, parameters: Parameters) -> POMDP:

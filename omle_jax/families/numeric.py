@@ -23,7 +23,6 @@ from omle_jax.model.parameters import TINY, Matrix, Tables, kinds_of, layout_of,
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import Covariate
 
-NO_NUMBERS = "a learner's family can have neither measurements nor covariates"
 _NO_DATA = 1e-6  # expected steps, below which a row keeps its parameters
 _RIDGE = 1e-4  # of the information, so that Newton's step exists where covariates are collinear
 
@@ -102,9 +101,8 @@ def unit_errors(model: POMDP, scales: Scales) -> Tables:
     for name, slopes in model.effects.slopes.items() if model.effects else ():
         terms = _terms(model, scales, name)
         spread = terms.std(0) if len(terms) else np.ones(terms.shape[1])
-        errors[f"{name}_slopes"] = np.broadcast_to(
-            1 / np.where(spread > 0, spread, 1), slopes.shape
-        )
+        error = 1 / np.where(spread > 0, spread, 1)
+        errors[f"{name}_slopes"] = np.broadcast_to(error, slopes.shape)
     return {name: table.astype(float_type()) for name, table in errors.items()}
 
 
@@ -123,15 +121,10 @@ def independent_terms(model: POMDP, scales: Scales, name: str) -> np.ndarray:
 
 def _terms(model: POMDP, scales: Scales, name: str) -> np.ndarray:
     """The log's rows of one of the model's tables of terms, whose order may be another."""
-    found = (
-        dict(zip(term_names(scales.covariates, name), scales.terms[name].T, strict=True))
-        if name in scales.terms
-        else {}
-    )
-    blank = np.zeros(len(scales.terms.get(name, ())))
-    return np.stack(
-        [found.get(term, blank) for term in term_names(model.spaces.covariates or (), name)], 1
-    )
+    terms = scales.terms.get(name, np.zeros((0, 0)))
+    found = dict(zip(term_names(scales.covariates, name), terms.T, strict=False))
+    wanted = term_names(model.spaces.covariates or (), name)
+    return np.stack([found.get(term, np.zeros(len(terms))) for term in wanted], 1)
 
 
 class Numeric(Tabular):
@@ -183,9 +176,8 @@ class Numeric(Tabular):
     def member(self, tables: Tables) -> Matrix:
         given = self.tables(np.asarray(self.origin)) | tables
         rows = rows_of(self.template)
-        matrix = self.layout.pack(
-            {n: t if n in rows else _with_column(t, 0) for n, t in given.items()}
-        )
+        given = {name: own if name in rows else _with_column(own, 0) for name, own in given.items()}
+        matrix = self.layout.pack(given)
         return self._both(self.layout.normalised(matrix), matrix).astype(float_type())
 
     def perturbed(self, parameters: Matrix, noise: Matrix) -> Matrix:
@@ -205,11 +197,8 @@ class Numeric(Tabular):
         return xp.take_along_axis(counts, xp.sum(self.real, -1, keepdims=True), -1)
 
     def pooled(self, parameters: Matrix, found: Statistics) -> Matrix:
-        model, counts, movable = (
-            self.model(parameters),
-            dict(found.counts),
-            self.tables(self.movable),
-        )
+        model, movable = self.model(parameters), self.tables(self.movable)
+        counts = dict(found.counts)
         for name, kind in kinds_of(model).items():
             if name in movable:
                 visits = found.visits[name][..., None]

@@ -14,7 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from omle_jax.analysis.projection import lifted
-from omle_jax.base.arrays import contract, float_type, namespace, replaced, summed
+from omle_jax.base.arrays import choose, contract, float_type, namespace, replaced, summed
+from omle_jax.base.draws import draw
 from omle_jax.families.base import Family, Statistics, gamma, normal
 from omle_jax.model.core import channels_of
 from omle_jax.model.parameters import (
@@ -112,9 +113,7 @@ class Tabular(Family):
         def bisect(done: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
             octave = found[0] + np.ptp(_ETA_OCTAVES).item() / (2 << done)
             gain = most + (weights * jnp.log1p(jnp.exp2(octave) * ratios)).sum()
-            return jnp.where(gain >= wanted, octave, found[0]), jnp.where(
-                gain >= wanted, gain, found[1]
-            )
+            return choose(gain >= wanted, (octave, gain), found)
 
         # Starts differ in `kept`, so between them they try the η that one grid would skip.
         least = _ETA_OCTAVES[0] + kept
@@ -200,8 +199,8 @@ class Tabular(Family):
         use = profile.sum(1) + 1e-9
         roots = jnp.sqrt(profile / use[:, None])
         loss = (1.02 - contract("sx,tx->st", roots, roots)) * jnp.minimum(use, use[:, None])
-        kept, freed = jnp.divmod(_pick(jnp.where(same, 0, 1 / loss).ravel(), uniform[0]), states)
-        split = _pick(jnp.sqrt(use) * (state != freed), uniform[1])
+        kept, freed = jnp.divmod(draw(jnp.where(same, 0, 1 / loss).ravel(), (), uniform[0]), states)
+        split = draw(jnp.sqrt(use) * (state != freed), (), uniform[1])
 
         halves = active & ((state == split) | (state == freed))
         target = jnp.where(active & (state == freed), kept, state)[:, None]
@@ -229,12 +228,6 @@ class Tabular(Family):
         return [place - len(axes) for place, axis in enumerate(axes) if axis.endswith("state")]
 
 
-def _pick(weights: Array, uniform: Array) -> Array:
-    """An index drawn in proportion to `weights`."""
-    running = jnp.cumsum(weights)
-    return (running[:-1] <= uniform * running[-1]).sum()
-
-
 class Factored(Tabular):
     """Emissions by move as two factors, until the episodes reject that.
 
@@ -253,11 +246,8 @@ class Factored(Tabular):
         model = family.template
         stepped = family.layout.stepped + _FACTORS * ("emission" in family.layout.stepped)
         layout = Layout(tables := _with_factors(rows_of(model), model), None, stepped)
-        return cls(
-            layout.normalised(layout.pack(tables)), model, layout, family.rewards,
-            alpha=family.alpha, window=family.window, prior=family.prior,
-            structure=np.ones(model.emission.shape[:-3], bool),
-        )  # fmt: skip
+        origin, actions = layout.normalised(layout.pack(tables)), model.emission.shape[:-3]
+        return cls(origin, model, layout, family.rewards, structure=np.ones(actions, bool))
 
     def model(self, parameters: Matrix) -> POMDP:
         tables, xp = self.layout.unpack(parameters), namespace(self, parameters)

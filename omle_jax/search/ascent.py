@@ -69,15 +69,14 @@ class Objective(eqx.Module):
         covariates: Any = None,
         like: Spaces | None = None,
     ) -> None:
-        model = planning_task(
-            family.template, horizon, discount, reward, cost, covariates, like=like
-        )
+        template = family.template
+        model = planning_task(template, horizon, discount, reward, cost, covariates, like=like)
         self.horizon, self.discount = model.horizon or math.inf, model.discount
         self.covariates = covariates and tuple((n, as_label(own)) for n, own in covariates.items())
-        self.bins = model.spaces if family.template.spaces.measured else None
+        self.bins = model.spaces if template.spaces.measured else None
         self.changes = {} if cost is None else {"cost": model.cost}
         if reward is not None:
-            own = with_task(family.template, model.horizon or 1, reward=reward).reward
+            own = with_task(template, model.horizon or 1, reward=reward).reward
             self.changes |= {"reward": own, "hidden_reward": None}
         self.ends = model.spaces.ends or bool(model.terminal)
         self.first_pays = model.reward is not None and model.first_seen
@@ -132,16 +131,15 @@ class BestPolicy(eqx.Module):
     """The value of a model's best policy: optimism."""
 
     objective: Objective
-    sampled: int = eqx.field(static=True, default=_SAMPLED_BELIEFS)
 
     @property
     def noise_shape(self) -> tuple[int, ...]:
         """The uniform numbers that `slope` needs."""
-        return self.objective.horizon, 3, self.sampled
+        return self.objective.horizon, 3, _SAMPLED_BELIEFS
 
     def start(self, family: Family, parameters: Parameters) -> AlphaVectors:
         """What `slope` remembers between calls."""
-        return no_vectors(self.objective.dynamics(family.seen(parameters)), self.sampled)
+        return no_vectors(self.objective.dynamics(family.seen(parameters)), _SAMPLED_BELIEFS)
 
     def slope(
         self, family: Family, now: Parameters, last: AlphaVectors, noise: Array, softness: Array
