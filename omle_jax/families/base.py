@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from omle_jax.analysis.revealing import grams
@@ -113,6 +114,11 @@ class Family(eqx.Module):
     def direction(self, parameters: Parameters, slope: Parameters) -> Parameters:
         """A value's gradient in the form that `ascend` takes."""
         return slope
+
+    @property
+    def varied(self) -> Parameters:
+        """Which entries of the parameters may change."""
+        return np.ones(self.origin.shape, bool)
 
     def to_logits(self, parameters: Parameters) -> Parameters:
         """Coordinates that a plain gradient step may move freely."""

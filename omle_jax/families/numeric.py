@@ -216,6 +216,10 @@ class Numeric(Tabular):
         ahead = new + momentum * jnp.clip(new - old, -errors / 2, errors / 2)
         return self._both(super().extrapolate(new, old, momentum), ahead)
 
+    @property
+    def varied(self) -> Matrix:
+        return self.layout.free | self.movable
+
     def to_logits(self, parameters: Matrix) -> Matrix:
         rows = super().to_logits(self.probabilities(parameters))
         return jnp.where(self.real, (parameters - self.origin) / self.errors, rows)

@@ -130,6 +130,10 @@ class Tabular(Family):
         change = jnp.log(jnp.clip(new / (old + TINY), 0.2, 5))
         return self.layout.normalised(new * jnp.exp(momentum * change))
 
+    @property
+    def varied(self) -> Matrix:
+        return self.layout.free
+
     def to_logits(self, parameters: Matrix) -> Matrix:
         return jnp.log(parameters + TINY)
 

@@ -25,14 +25,7 @@ from omle_jax.model.pomdp import POMDP, EmissionGiven, Reward
 from omle_jax.model.spaces import Spaces
 from omle_jax.offline.fitting import Search
 from omle_jax.offline.log import checked_log
-from omle_jax.offline.restarts import (
-    Settings,
-    best_first,
-    climbed,
-    device_key,
-    distinct,
-    varied,
-)
+from omle_jax.offline.restarts import Settings, best_first, climbed, device_key, distinct, varied
 from omle_jax.planning.evaluation import host_value, padded_controller
 from omle_jax.planning.solver import sized_plan
 from omle_jax.search.ascent import (
@@ -101,26 +94,20 @@ class ConfidenceSet:
         if given is not None:
             found = search.run(family := family_with(None, None), [family.origin])
         else:
-            found = search.best(
-                search.compare(states and [states], log.forms(**model_class)).values()
-            )
-        self.family, self.fits, self._batch = (
-            found.family,
-            found.outcome.fits,
-            log.batch(found.family),
-        )
+            by_size = search.compare(states and [states], log.forms(**model_class))
+            found = search.best(by_size.values())
+        self.family, self.fits = found.family, found.outcome.fits
+        self._batch = log.batch(found.family)
         if isinstance(self.family, Numeric):
             # Only natural gradients ascend parameters that are not probabilities.
-            model = found.fit.model
-            self.family = Custom.of(
-                found.fit.family, model, log.data.spaces.rewards, log.scales_for(model)
-            )
+            model, rewards = found.fit.model, log.data.spaces.rewards
+            self.family = Custom.of(found.fit.family, model, rewards, log.scales_for(model))
             starts = np.stack([self.family.origin] * Settings.restarts)
             self.fits = climbed(self.family, starts, self._batch, _STEPS)
-        fitted = (
-            self.family.model(self.fits.parameters[0]) if reals_of(self.family.template) else None
-        )
-        self.objective = objective(replaced(self.family, template=fitted or self.family.template))
+        valued = self.family
+        if reals_of(valued.template):
+            valued = replaced(valued, template=valued.model(self.fits.parameters[0]))
+        self.objective = objective(valued)
 
     def model(self, parameters: Parameters) -> POMDP:
         """A member in the task, as the user knows it."""
@@ -130,6 +117,15 @@ class ConfidenceSet:
         """A member in the task, emitting whole symbols. Left out, the likeliest."""
         chosen = self.fits.parameters[0] if parameters is None else parameters
         return self.objective.planned(self.family.seen(chosen))
+
+    def bound(self, policy: Policy, beta: float, sign: int) -> tuple[float, Parameters]:
+        """The policy's largest or, by `sign`, smallest value, and the model that gives it."""
+        fitted, objective = self.seen(), self.objective
+        controller = padded_controller(policy, fitted, 16)
+        goal = FixedPolicy(objective, controller, np.asarray(sign, float_type()))
+        value = sign * objective.in_mapped_units(host_value(fitted, policy))
+        parameters = self.extreme(goal, beta, value).parameters
+        return host_value(self.seen(parameters), policy), parameters
 
     def extreme(self, goal: Goal, beta: float, fitted_value: float) -> Optimum:
         """The goal's largest value within `beta` of the best log-likelihood.
@@ -266,7 +262,7 @@ def value_interval(
         if allowed.fits.log_likelihood[0] <= reference + 0.1 * beta:
             break
         reference = allowed.fits.log_likelihood[0]
-        low, high = (_extreme(allowed, policy, beta, sign)[0] for sign in (-1, 1))
+        low, high = (allowed.bound(policy, beta, sign)[0] for sign in (-1, 1))
     estimate = host_value(allowed.seen(), policy)
     return Interval(min(low, estimate), max(high, estimate), estimate, level)
 
@@ -301,7 +297,7 @@ def cautious(
     )  # fmt: skip
     policy, worst_cases, candidates = sized_plan(allowed.seen()).policy, [], []
     for _ in range(_CANDIDATES):
-        value, parameters = _extreme(allowed, policy, beta, -1)
+        value, parameters = allowed.bound(policy, beta, -1)
         candidates.append(Cautious(policy, value, allowed.model(parameters)))
         worst_cases.append(allowed.seen(parameters))
         planned = sized_plan(mixed(worst_cases, [1 / len(worst_cases)] * len(worst_cases)))
@@ -314,20 +310,6 @@ def cautious(
             mean = jax.tree.map(lambda *tables: np.mean(tables, 0), *map(rows_of, worst_cases))
             policy = sized_plan(with_rows(worst_cases[0], mean)).policy
     return max(candidates, key=lambda candidate: candidate.value)
-
-
-def _extreme(
-    allowed: ConfidenceSet, policy: Policy, beta: float, sign: int
-) -> tuple[float, Parameters]:
-    """The policy's largest or, by `sign`, smallest value, and the model that gives it."""
-    fitted, objective = allowed.seen(), allowed.objective
-    goal = FixedPolicy(
-        objective, padded_controller(policy, fitted, 16), np.asarray(sign, float_type())
-    )
-    found = allowed.extreme(
-        goal, beta, sign * objective.in_mapped_units(host_value(fitted, policy))
-    )
-    return host_value(allowed.seen(found.parameters), policy), found.parameters
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -61,7 +61,6 @@ def decode(
         path: Whether `state` is the likeliest whole sequence, as `viterbi` gives it, rather than
             each row's own likeliest state. Only that never takes a forbidden transition.
     """
-
     states, probabilities = decoded_states(model, data, path, given)
     owner = np.arange(len(data)).repeat(np.asarray(data.steps) + 1)
     kept, steps = logged_steps(data)
@@ -224,10 +223,8 @@ def _future_covariates(model: POMDP, data: Episodes, steps: int, given: Any) -> 
     }
     values = {name: np.asarray(column)[:, None] for name, column in values.items()}
     try:
-        named = {
-            n: np.broadcast_to(v, (len(data), steps))
-            for n, v in (values | dict(given or {})).items()
-        }
+        values |= dict(given or {})
+        named = {name: np.broadcast_to(own, (len(data), steps)) for name, own in values.items()}
     except ValueError:
         raise ValueError(
             f"covariates must broadcast to [N, steps] = {[len(data), steps]}"
@@ -289,17 +286,14 @@ def decoded_states(
     states = np.empty(sizes.sum(), np.int32)
     probabilities = np.empty((sizes.sum(), model.states), model.initial.dtype)
     for group, coded in encode_groups(data, model):
-        rows, inside = (
-            spans(sizes, group),
-            np.arange(coded.actions.shape[1] + 1) < sizes[group, None],
-        )
+        rows = spans(sizes, group)
+        inside = np.arange(coded.actions.shape[1] + 1) < sizes[group, None]
         found = over_episodes(filtered if given == "past" else smoothed, model, coded)
         probabilities[rows] = beliefs = np.asarray(found)[inside]
-        states[rows] = (
-            np.asarray(over_episodes(likeliest, model, coded))[inside]
-            if path
-            else beliefs.argmax(1)
-        )
+        if path:
+            states[rows] = np.asarray(over_episodes(likeliest, model, coded))[inside]
+        else:
+            states[rows] = beliefs.argmax(1)
     totals = probabilities.sum(1, keepdims=True)  # They drift from 1 along a long episode.
     possible = totals > 0
     return np.where(possible[:, 0], states, -1), probabilities / np.where(possible, totals, np.nan)

@@ -76,11 +76,8 @@ class Fit(Summarised):
         if isinstance(family, Custom):
             return family.filled(jax.device_put(parameters))
         assert isinstance(family, Tabular)
-        free = family.layout.free | (family.movable if isinstance(family, Numeric) else False)
         known = dict.fromkeys(reals_of(self.model), True)
-        return SoftmaxFamily(
-            self.model, known=known | {n: ~m for n, m in family.tables(free).items()}
-        )
+        return SoftmaxFamily(self.model, known=known | family.tables(~family.varied))
 
     @cached_property
     def coefficients(self) -> "pd.DataFrame":
@@ -151,9 +148,8 @@ def choose_states(
     log = checked_log(data, weights)
     if held_out is not None:
         check_episodes(held_out)
-    if not isinstance(states, Iterable) or not (
-        sizes := sorted({check_count("states", n) for n in states})
-    ):
+    sizes = isinstance(states, Iterable) and sorted({check_count("states", n) for n in states})
+    if not sizes:
         raise ValueError("states must list the numbers to compare, such as range(1, 6)")
     length = 0 if held_out is None else int(held_out.steps.max())
 
@@ -244,9 +240,8 @@ class Search:
 
     def run(self, family: Family, starts: Iterable[Parameters] = ()) -> Found:
         """The best fit in one family."""
-        return Found(
-            family, self.log, best_fits(family, self.log, self.settings, self.rng, [*starts])
-        )
+        outcome = best_fits(family, self.log, self.settings, self.rng, [*starts])
+        return Found(family, self.log, outcome)
 
     def best(self, found: Iterable[Found]) -> Found:
         """The one of least cost."""
@@ -274,11 +269,10 @@ class Search:
         found = dataclasses.replace(self, settings=rough).compare(None, forms)
         best = self.best(found.values())
         fit = self.run(best.family, best.outcome.fits.parameters[:1]).fit
+        note = f"chose {fit.model.states} of 1 to {max(found)} states"
         if fit.model.states == MOST_STATES:
-            return noted(
-                fit, f"more states still helped at the limit of {MOST_STATES}; pass states="
-            )
-        return noted(fit, f"chose {fit.model.states} of 1 to {max(found)} states")
+            note = f"more states still helped at the limit of {MOST_STATES}; pass states="
+        return noted(fit, note)
 
     def _grown(self, sizes: list[int] | None, form: Any) -> dict[int, Found]:
         found: dict[int, Found] = {}
@@ -286,18 +280,14 @@ class Search:
             family, starts = self.family_with(size, form), []
             if found:
                 assert isinstance(family, Tabular)
-                smaller = found[max(found)].fit.model
-                order = np.resize(
-                    self.rng.permutation(smaller.states), (self.settings.restarts + 1) // 2
-                )
+                smaller, count = found[max(found)].fit.model, (self.settings.restarts + 1) // 2
+                order = np.resize(self.rng.permutation(smaller.states), count)
                 starts = [_split(smaller, state, family, self.rng) for state in order.tolist()]
             found[size] = self.run(family, starts)
             best = self.best(found.values())
-            if (
-                sizes is None
-                and best is not found[size]
-                and (size >= best.fit.model.states + _LOOK_AHEAD or not best.wants_states)
-            ):
+            if sizes is not None or best is found[size]:
+                continue
+            if size >= best.fit.model.states + _LOOK_AHEAD or not best.wants_states:
                 break
         return found
 
@@ -331,12 +321,9 @@ def _split(model: POMDP, state: int, family: Tabular, rng: np.random.Generator) 
         if name in rows_of(model):
             table = (table + 0.01 / table.shape[-1]) / (copies if axes[-1].endswith("state") else 1)
         tables[name] = table
-    noise = {
-        name: copied[name] * rng.normal(0, spread, shape) for name, shape in family.layout.shapes
-    }
-    return family.perturbed(family.member(tables), family.layout.pack(noise)).astype(
-        family.origin.dtype
-    )
+    shapes = family.layout.shapes
+    noise = family.layout.pack({n: copied[n] * rng.normal(0, spread, shape) for n, shape in shapes})
+    return family.perturbed(family.member(tables), noise).astype(family.origin.dtype)
 
 
 def _free_parameters(
@@ -362,9 +349,7 @@ def _free_parameters(
     if isinstance(family, Numeric):
         for name, table in family.tables(mask & family.movable).items():
             # As for a row's probabilities, only the differences between its slopes count.
-            free += (
-                np.maximum(table.sum(-2) - 1, 0).sum() if "covariate" in axes[name] else table.sum()
-            )
+            free += (np.maximum(table.sum(-2) - 1, 0) if "covariate" in axes[name] else table).sum()
     return int(free)
 
 

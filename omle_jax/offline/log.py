@@ -41,9 +41,8 @@ class Log:
         model = given() if callable(given) else None
         scales = self.scales_for(model) if isinstance(model, POMDP) else self.scales
         length = max(length, longest)
-        return self._matched(
-            family_of(self.data.spaces, self.first_seen, length, scales=scales, **model_class)
-        )
+        family = family_of(self.data.spaces, self.first_seen, length, scales=scales, **model_class)
+        return self._matched(family)
 
     def family_around(self, model: POMDP) -> Family:
         """The models of this one's shape that have its exact zeros."""
@@ -142,11 +141,8 @@ class Log:
         # With a whole log's counts, a neighbour that is only drawn around them climbs back.
         family = replaced(family, splits=0.9)
         # A user's own module says for itself what is seen; free tables can only follow the log.
-        if (
-            self.first_seen
-            or family.template.emission_given != "state"
-            or isinstance(family, Custom)
-        ):
+        by_state = family.template.emission_given == "state"
+        if self.first_seen or not by_state or isinstance(family, Custom):
             return family
         return replaced(family, template=replaced(family.template, first_unseen=True))
 

@@ -24,7 +24,7 @@ from omle_jax.data.episodes import Episodes
 from omle_jax.families.base import Family
 from omle_jax.families.custom import Custom
 from omle_jax.families.model_class import around
-from omle_jax.families.numeric import Numeric, unit_errors
+from omle_jax.families.numeric import unit_errors
 from omle_jax.inference.batch import Batch
 from omle_jax.model.family import SoftmaxFamily
 from omle_jax.model.parameters import (
@@ -161,17 +161,15 @@ def _family_at(model: POMDP, log: Log, family: Any) -> Family:
     if family is None or type(family) is SoftmaxFamily:
         free = {name: table > 0 for name, table in rows_of(model).items()}
         free = free if family is None else jax.device_get(family.free)
-        if any(
-            np.shape(free.get(name, ())) != tables[name].shape
-            for name in (*rows_of(model), *free.keys() & tables)
-        ):
+        names = {*rows_of(model), *free.keys() & tables}
+        if any(np.shape(free.get(name, ())) != tables[name].shape for name in names):
             raise ValueError("family must be the one that the model was fitted in")
         scales = log.scales_for(model)
         scales = scales if model.effects else scales._replace(covariates=())
         found: Family = around(model, log.data.spaces, free, scales)
     else:
         found = _matching(log.family(family=family), model)
-    if (count := int(_varied(found).sum())) > MAX_ENTRIES:
+    if (count := int(found.varied.sum())) > MAX_ENTRIES:
         raise ValueError(
             f"the model has {count:,} free parameters, but the limit is {MAX_ENTRIES:,}; "
             "resample the episodes and fit them with start= instead"
@@ -186,12 +184,9 @@ def _matching(family: Any, model: POMDP) -> Family:
     def outputs(own: POMDP) -> Any:
         tables = rows_of(own) | reals_of(own)
         for name, kind in kinds_of(own).items():
-            spread = np.ptp(
-                kinds_of(model)[name][..., None].sample(np.array([0.01, 0.99])), axis=-1
-            )
-            tables[name] = [
-                value / np.where(spread > 0, spread, 1) for value in kind.parameters.values()
-            ]
+            ends = kinds_of(model)[name][..., None].sample(np.array([0.01, 0.99]))
+            spread = np.ptp(ends, axis=-1)
+            tables[name] = [x / np.where(spread > 0, spread, 1) for x in kind.parameters.values()]
         return ravel_pytree(tables)[0]
 
     if jax.tree.map(np.shape, rows_of(family.template)) == jax.tree.map(np.shape, rows_of(model)):
@@ -202,19 +197,11 @@ def _matching(family: Any, model: POMDP) -> Family:
     raise ValueError("family does not give this model; pass the fit's own, fitted.family")
 
 
-def _varied(family: Family) -> np.ndarray:
-    """Which of a member's logits are parameters."""
-    if isinstance(family, Custom):
-        return np.ones(family.origin.shape, bool)
-    return family.layout.free | (family.movable if isinstance(family, Numeric) else False)
-
-
 def _regularised(family: Family, batch: Batch) -> tuple[Fits, Any]:
     """The nearest optimum under the family's prior; and without it, if the origin is not that."""
     given = take(climbed(family, family.origin[None], batch, 0), 0)
-    fit = given._replace(
-        parameters=np.asarray(family.soften(family.origin, 1e-3)), objective=-np.inf
-    )
+    start = np.asarray(family.soften(family.origin, 1e-3))
+    fit = given._replace(parameters=start, objective=-np.inf)
     for _ in range(_BLOCKS):
         last, fit = fit, take(climbed(family, fit.parameters[None], batch, _BLOCK), 0)
         if fit.objective - last.objective < 1e-6:
@@ -235,7 +222,7 @@ def _variances(
 ) -> tuple[Tables, Tables]:
     """The variance of the probabilities (under the name ""), of each measurement's coordinates and
     of the coefficients; and the share of each that only the prior keeps finite."""
-    logits, places = np.asarray(family.to_logits(centre)), np.argwhere(_varied(family))
+    logits, places = np.asarray(family.to_logits(centre)), np.argwhere(family.varied)
     half, slopes = _AT_ONCE // 2, []
     for first in range(0, max(len(places), 1), half):
         nudged = np.stack([logits] * _AT_ONCE)
@@ -251,7 +238,7 @@ def _variances(
     rows = np.asarray(family.probabilities(centre))
     of_rows = flat(outputs[""] * np.sqrt(family.prior) / np.where(rows > TINY, rows, np.inf))
     of_reals = np.hstack([of_rows[:, :0], *(flat(own / errors[n]) for n, own in reals.items())])
-    weak, hessian = _WEAK * of_reals @ of_reals.T, hessian[:, _varied(family)]
+    weak, hessian = _WEAK * of_reals @ of_reals.T, hessian[:, family.varied]
     # In these coordinates the prior's information is the identity. Those without any, such as a
     # constant added to a row's logits, change nothing.
     sizes, axes = np.linalg.eigh(of_rows @ of_rows.T + weak)
@@ -287,9 +274,8 @@ def _of_probabilities(
 ) -> tuple[np.ndarray, ...]:
     """The low ends, high ends and notes, in the family's layout."""
     layout, counts = family.layout, fit.counts[: len(variance)]
-    estimate, centre = (
-        np.asarray(family.probabilities(own)) for own in (family.origin, fit.parameters)
-    )
+    estimate = np.asarray(family.probabilities(family.origin))
+    centre = np.asarray(family.probabilities(fit.parameters))
     visits = np.where(layout.free, counts, 0).sum(1, keepdims=True).clip(0) + 1e-9
     room = 1 - layout.fixed.sum(1, keepdims=True)
     fixed = ~layout.free | (layout.free.sum(1, keepdims=True) < 2) | (room < 1e-6)
@@ -317,6 +303,5 @@ def _roots(estimate: Any, room: Any, binomial: Any, constant: Any) -> tuple[Any,
     """The p from 0 to `room` with (p - estimate)² = binomial · p · (room - p) + constant."""
     middle = (estimate + binomial * room / 2) / (1 + binomial)
     half = np.sqrt(np.maximum(middle**2 - (estimate**2 - constant) / (1 + binomial), 0))
-    return np.clip(middle - half, 0, estimate), np.clip(
-        middle + half, estimate, np.maximum(room, estimate)
-    )
+    most = np.maximum(room, estimate)
+    return np.clip(middle - half, 0, estimate), np.clip(middle + half, estimate, most)

@@ -5,11 +5,11 @@ the steps by what surrounds them and counting. A start that has converged, or ca
 leader, gives its place to a new one: a neighbour of a good fit, or a random model.
 """
 
-import dataclasses
 import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +47,7 @@ _POINTS_EACH = 150  # from which the clusters' centres are found
 _BINS = 12  # in which a measurement is counted, to judge a merge
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Settings:
     """How hard to search. The first four are `fit`'s.
 
@@ -80,19 +80,13 @@ def best_fits(
     given: Sequence[Parameters] = (),
 ) -> Outcome:
     """Search a family for its likeliest models, from the `given` starts and from random ones."""
-    count, model, offset, report = (
-        settings.restarts,
-        family.template,
-        log.offset(family),
-        settings.report,
-    )
-    settings = dataclasses.replace(
-        settings, report=lambda n, done, score: report(n, done, score - offset)
-    )
+    count, model = settings.restarts, family.template
+    report, offset = settings.report, log.offset(family)
+    settings = replace(settings, report=lambda n, done, score: report(n, done, score - offset))
     check_size(family, count)
     starts = np.stack([*given, *[family.origin] * count][:count])
     if len(given) < count:
-        drawn = varied(family, blank_fits(family, starts), np.ones(count, bool), rng)
+        drawn = varied(family, unscored(family, starts), np.ones(count, bool), rng)
         starts[len(given) :] = drawn[len(given) :]
         informed = starts[len(given) : count - (count - len(given)) // 3]
         # A generator of its own, since how much it draws depends on this process's episodes.
@@ -104,14 +98,13 @@ def best_fits(
     work *= _COVARIATE_COST if model.effects else 1
     share = max(_MOST_WORK / work, _LEAST_SAMPLE / episodes)
     if share < 0.5 and count > _FINALISTS:
-        rough = dataclasses.replace(
-            settings, iterations=max(settings.iterations // 2, 1), tolerance=10 * settings.tolerance
-        )
+        half = max(settings.iterations // 2, 1)
+        rough = replace(settings, iterations=half, tolerance=10 * settings.tolerance)
         early = climb(family, starts, log.sample(share, rng.spawn(1)[0]).batch(family), rough, rng)
         leaders = [family.soften(start, 1e-3) for start in distinct(early.fits)]
         starts = np.stack([*given[:1], *leaders * _FINALISTS][:_FINALISTS])
         left = max(settings.iterations - max(early.history), 1)
-        settings = dataclasses.replace(settings, iterations=left, patience=0)
+        settings = replace(settings, iterations=left, patience=0)
     return climb(family, starts, log.batch(family), settings, rng)
 
 
@@ -129,12 +122,6 @@ def device_key(rng: np.random.Generator) -> jax.Array:
     """A key for a compiled search."""
     bits = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32))
     return jax.random.wrap_key_data(bits, impl="threefry2x32")
-
-
-def blank_fits(family: Family, starts: Parameters) -> Fits:
-    """`unscored`, on the host."""
-    shapes = jax.eval_shape(lambda starts: unscored(family, starts), starts)
-    return jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), shapes)._replace(parameters=starts)
 
 
 def best_first(fits: Fits) -> Fits:
@@ -241,18 +228,15 @@ def clustered_starts(
         return starts
     coded, states = encode(excerpt(data, _SAMPLES * _MOST_STEPS), model), model.states
     numbers = coded.numbers and coded.numbers.readings
-    readings = (
-        numbers[0].astype(float) + numbers[1] if numbers else np.zeros((*coded.steps.shape, 1, 0))
-    )
+    readings = np.zeros((len(coded.steps), 1, 0))
+    if numbers:
+        readings = numbers[0].astype(float) + numbers[1]
     if not coded.steps.any():  # one row each, as in a latent class model
         ones = np.ones_like(coded.steps)
-        coded, readings = (
-            Coded(coded.first, coded.first[:, None], 0 * ones[:, None], ones),
-            readings[:, [0, 0]],
-        )
-    readings = np.broadcast_to(
-        readings[:, -coded.actions.shape[1] :], (*coded.actions.shape, readings.shape[2])
-    )
+        coded = Coded(coded.first, coded.first[:, None], 0 * ones[:, None], ones)
+        readings = readings[:, [0, 0]]
+    shape = *coded.actions.shape, readings.shape[2]
+    readings = np.broadcast_to(readings[:, -shape[1] :], shape)
     coded, readings = take((coded, readings), coded.steps > 0)
     if states == 1 or coded.steps.sum() < 2 * states + 4:
         return starts
@@ -312,9 +296,8 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 def _counted(shape: tuple[int, ...], *indices: np.ndarray) -> np.ndarray:
-    return np.bincount(np.ravel_multi_index(indices, shape), minlength=np.prod(shape)).reshape(
-        shape
-    )
+    flat = np.ravel_multi_index(indices, shape)
+    return np.bincount(flat, minlength=math.prod(shape)).reshape(shape)
 
 
 def _features(
@@ -325,9 +308,8 @@ def _features(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """For every step: what it shows, what tends to follow that, and the mean of its neighbours'."""
-    used, codes = np.unique(
-        codes * len(codes) + np.arange(len(codes))[:, None, None], return_inverse=True
-    )
+    by_channel = codes * len(codes) + np.arange(len(codes))[:, None, None]
+    used, codes = np.unique(by_channel, return_inverse=True)
     vectors = np.eye(len(used))
     if len(used) > _MOST_FEATURES:
         vectors = rng.normal(size=(len(used), _MOST_FEATURES)) / _MOST_FEATURES**0.5
@@ -348,10 +330,8 @@ def _features(
     first, last = np.clip([step - width // 2, step - width // 2 + width], 0, len(step))
     running = np.pad(own.cumsum(1), ((0, 0), (1, 0), (0, 0)))
     around = (running[:, last] - running[:, first]) / (last - first).astype(np.float32)[:, None]
-    parts = zip(
-        rng.dirichlet(np.ones(3)).tolist(), (own, follows[codes].sum(0), around), strict=True
-    )
-    return np.concatenate([weight * part[inside] for weight, part in parts], -1)
+    weights, parts = rng.dirichlet(np.ones(3)).tolist(), (own, follows[codes].sum(0), around)
+    return np.concatenate([w * part[inside] for w, part in zip(weights, parts, strict=True)], -1)
 
 
 def _k_means(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
