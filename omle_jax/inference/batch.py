@@ -86,12 +86,7 @@ def make_batch(
         count, length = next(4**k for k in range(5, 32) if 4**k >= count), width
     else:
         count += -count % 2 ** max(count.bit_length() - 3, 0)
-
-    def widened(leaf: np.ndarray) -> np.ndarray:
-        return np.pad(leaf, [(0, 0), (0, length - coded.actions.shape[1]), (0, 0)][: leaf.ndim])
-
-    symbols, actions, numbers = jax.tree.map(widened, (coded.symbols, coded.actions, coded.numbers))
-    coded = Coded(coded.first, symbols, actions, coded.steps, numbers)
+    coded = coded.padded(length - coded.actions.shape[1])
     coded, weights = sharding.spread(mesh, (coded, weights), count)
     return Batch(coded, weights, width is not None, mesh)
 

@@ -50,6 +50,15 @@ class Coded(eqx.Module):
     steps: Int[AnyArray, " N"]
     numbers: Numbers | None = None
 
+    def padded(self, extra: int) -> "Coded":
+        """With room for so many more actions."""
+
+        def pad(leaf: Any) -> Any:
+            return namespace(leaf).pad(leaf, [(0, 0), (0, extra), (0, 0)][: leaf.ndim])
+
+        symbols, actions, numbers = jax.tree.map(pad, (self.symbols, self.actions, self.numbers))
+        return Coded(self.first, symbols, actions, self.steps, numbers)
+
 
 class Process(eqx.Module):
     """All that scoring needs of a model whose endings and rewards are symbols.
@@ -257,10 +266,8 @@ class _Encoder:
         opening, later = (
             own[0] if spaces.channels is None else xp.stack(own, -1) for own in (first, symbols)
         )
-        taken = xp.where(self.inside, taken, 0)
-        return Coded(
-            opening, later, taken, self.steps, numbers if jax.tree.leaves(numbers) else None
-        )
+        given = numbers if jax.tree.leaves(numbers) else None
+        return Coded(opening, later, xp.where(self.inside, taken, 0), self.steps, given)
 
     def _places(self) -> dict[Any, Any]:
         """For each of the model's channels, the name of the episodes' own."""
@@ -285,9 +292,8 @@ class _Encoder:
         seen, spaces = self.columns.observations, self.model.spaces
         if name is not None:
             own = dict(self.data.spaces.channels)
-            return self._matched(
-                str(name), seen[..., list(own).index(name)], own[name], labels, kind
-            )
+            column = seen[..., list(own).index(name)]
+            return self._matched(str(name), column, own[name], labels, kind)
         own = self.data.spaces.observations
         if not spaces.open_observations or own == range(0):
             return self._matched("observation", seen, own, labels, kind)

@@ -14,9 +14,8 @@ from omle_jax.base.arrays import take
 from omle_jax.data.episodes import Episodes
 from omle_jax.inference import passes
 from omle_jax.inference.encoding import Coded, Process, encode, encode_groups, kernel_inputs
-from omle_jax.inference.sharding import varying_with
+from omle_jax.inference.sharding import everywhere, varying_with
 from omle_jax.inference.tables import Tables
-from omle_jax.inference.xla.guards import everywhere
 from omle_jax.model.core import emitting
 from omle_jax.model.pomdp import POMDP, check_model
 

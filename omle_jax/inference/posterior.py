@@ -38,7 +38,7 @@ from omle_jax.inference.encoding import (
     log_densities,
     logarithm,
 )
-from omle_jax.inference.tables import Tables, by_code, code_counts
+from omle_jax.inference.tables import Tables, by_code, code_columns
 from omle_jax.model.core import Channel, channels_of, emitting, joint, stacked
 from omle_jax.model.covariates import covariate_values, tables_at
 from omle_jax.model.pomdp import POMDP, check_model
@@ -142,8 +142,10 @@ class Chain:
         }
         self.steps = xp.arange(coded.actions.shape[1])
         self.inside = xp.arange(len(self.steps) + 1)[None] <= coded.steps[:, None]
-        self.first = self._columns(coded.first, tables.first_channels, 1)
-        self.symbols = self._columns(coded.symbols, tables.channels, 2)
+        channels = len(tables.channels)
+        first, later = (xp.asarray(own) for own in (coded.first, coded.symbols))
+        self.first = code_columns(first.reshape(len(first), channels), tables.first_channels)
+        self.symbols = code_columns(later.reshape(*later.shape[:2], channels), tables.channels)
 
     def initial(self) -> Float[AnyArray, "N S"]:
         """Each episode's distribution of the first state."""
@@ -181,21 +183,16 @@ class Chain:
 
     def moves(self, beliefs: Float[AnyArray, "L S N"]) -> Float[AnyArray, "N L #S S"]:
         """The chance of each move after these beliefs, or of each arrival if only that shows."""
-        moves = self.tables.transition
-        moves, before = (
-            moves[self.steps[None] % len(moves), self.coded.actions],
-            beliefs.transpose(2, 0, 1),
-        )
+        moves, before = self.tables.transition, beliefs.transpose(2, 0, 1)
+        moves = moves[self.steps[None] % len(moves), self.coded.actions]
         if self.tables.by_move:
             return moves * before[..., None]
         return contract("nls,nlst->nlt", before, moves)[:, :, None]
 
     def expected(self, moves: AnyArray, table: AnyArray) -> Float[AnyArray, "N L K"]:
         """The expectation of a `[step, A, S, S, K]` table at each step, under `moves`."""
-        xp, moves = (
-            self.xp,
-            moves if table.shape[2] == moves.shape[2] else moves.sum(2, keepdims=True),
-        )
+        xp = self.xp
+        moves = moves if table.shape[2] == moves.shape[2] else moves.sum(2, keepdims=True)
         if len(table) == 1:  # an action at a time, or a copy of the table is made for every step
             parts = (contract("nlst,stk->nlk", moves, own) for own in table[0])
             taken = self.taken[..., None] % table.shape[1]
@@ -206,13 +203,6 @@ class Chain:
     def _evidence(self, step: Any) -> AnyArray:
         evidence = self.tables.evidence
         return np.zeros((1, 1), np.float32) if evidence is None else evidence[..., step]
-
-    def _columns(self, codes: Any, channels: Any, axes: int) -> Any:
-        """Codes as columns of `by_code`. One that is out of range counts as not observed."""
-        counts, lead = code_counts(channels), (None,) * axes
-        codes = codes.reshape(*codes.shape[:axes], len(counts)).astype(np.int32)
-        blank, start = (counts - 1)[lead], (np.cumsum(counts, dtype=np.int32) - counts)[lead]
-        return self.xp.where(codes < 0, blank, self.xp.minimum(codes, blank)) + start
 
 
 def _each(function: Callable[[Chain], Any], model: POMDP, data: Any, log_emissions: Any) -> Any:
@@ -226,11 +216,7 @@ def over_episodes(function: Callable[[Chain], Any], model: POMDP, coded: Coded) 
     """What `function` gives for a `Chain` of the episodes, worked out in blocks."""
     (count, length), cut = coded.actions.shape, slice(None)
     if length == 0:  # a step of padding, since an empty axis cannot be indexed
-        symbols, actions, numbers = jax.tree.map(
-            lambda leaf: jnp.pad(leaf, ((0, 0), (0, 1), (0, 0))[: leaf.ndim]),
-            (coded.symbols, coded.actions, coded.numbers),
-        )
-        coded, cut = Coded(coded.first, symbols, actions, coded.steps, numbers), slice(-1)
+        coded, cut = coded.padded(1), slice(-1)
     size = max(_MOST_ENTRIES // (model.states**2 * (length + 1)), 1)
 
     def block(coded: Coded) -> Any:
@@ -244,7 +230,8 @@ def filtered(chain: Chain) -> Array:
     return chain.beliefs().probabilities.transpose(2, 0, 1) * chain.inside[..., None]
 
 
-def _backward(chain: Chain, pairs: bool) -> Array:
+def smoothed(chain: Chain, pairs: bool = False) -> Array:
+    """`smooth_beliefs`."""
     beliefs = chain.beliefs()
 
     def step(later: Array, step: Array) -> tuple[Array, Array]:
@@ -255,16 +242,13 @@ def _backward(chain: Chain, pairs: bool) -> Array:
 
     last = take(beliefs, -1).probabilities
     found = jax.lax.scan(step, last, chain.steps, reverse=True)[1]
-    return jnp.moveaxis(found if pairs else jnp.concatenate([found, last[None]]), -1, 0)
-
-
-def smoothed(chain: Chain) -> Array:
-    """`smooth_beliefs`."""
-    return _backward(chain, pairs=False) * chain.inside[..., None]
+    if pairs:
+        return jnp.moveaxis(found, -1, 0) * chain.inside[:, 1:, None, None]
+    return jnp.moveaxis(jnp.concatenate([found, last[None]]), -1, 0) * chain.inside[..., None]
 
 
 def _smoothed_pairs(chain: Chain) -> Array:
-    return _backward(chain, pairs=True) * chain.inside[:, 1:, None, None]
+    return smoothed(chain, pairs=True)
 
 
 def likeliest(chain: Chain) -> Array:
@@ -307,9 +291,8 @@ def observation_tables(channel: Channel) -> tuple[Any, Any]:
     """A channel's `first` and `later` with a last axis of its labels alone, or else of its mean."""
     if channel.measured:
         return channel.first and channel.first.mean[..., None], channel.later.mean[..., None]
-    return channel.first, summed(
-        channel.later.reshape(*channel.later.shape[:4], channel.sizes[0], -1), -1
-    )
+    by_label = channel.later.reshape(*channel.later.shape[:4], channel.sizes[0], -1)
+    return channel.first, summed(by_label, -1)
 
 
 def update_belief(
@@ -351,21 +334,20 @@ def update_belief(
         tables |= tables_at(model, covariate_values(spaces.covariates, covariates))
     if belief is None and action is not None:
         raise ValueError("an episode starts before its first action, so pass action=None")
+    paid = -1
     if belief is None:
-        logs, moves, paid = xp.zeros(1, real), xp.asarray(tables["initial"], real)[None], -1
+        logs, moves = xp.zeros(1, real), xp.asarray(tables["initial"], real)[None]
     else:
         if not model.stationary and not is_traced(step):
             check_count("step, for a step-dependent model,", step, 0, (model.horizon or 1) - 1)
-        if not is_traced(action):
-            action = (
-                0 if action is None and len(spaces.actions) == 1 else spaces.action_index(action)
-            )
-        paid = -1
-        if reward is not None and spaces.rewards is not None:
-            traced = is_traced(reward)
-            paid = (
-                nearest_reward(reward, spaces.rewards)[0] if traced else spaces.reward_index(reward)
-            )
+        if action is None and len(spaces.actions) == 1:
+            action = 0
+        elif not is_traced(action):
+            action = spaces.action_index(action)
+        if spaces.rewards is not None and is_traced(reward):
+            paid = nearest_reward(reward, spaces.rewards)[0]
+        elif spaces.rewards is not None and reward is not None:
+            paid = spaces.reward_index(reward)
         logs = _logs_of(belief, model.states)
         moves = at_step(xp.asarray(stacked(tables["transition"], 3)), step)[action].astype(real)
 
@@ -422,11 +404,7 @@ def _log_density(kinds: Any, name: Any, reading: Any, index: Any) -> Any:
         return 0
     if not kinds.supports(np.asarray(reading, float)):
         raise ValueError(f"{name} is {reading!r}, which is not {kinds.support}")
-    return (
-        kinds.log_prob(*in_two_parts(reading))
-        if is_traced(kinds)
-        else kinds.log_prob(np.float64(reading))
-    )
+    return kinds.log_prob(*in_two_parts(reading) if is_traced(kinds) else [np.float64(reading)])
 
 
 class _Remembering(np.ndarray):

@@ -1,18 +1,20 @@
 """Spreads episodes and restarts over a mesh of devices, which may span several processes.
 
 A mesh axis named "restarts" splits the restarts, and every other axis splits the episodes. With no
-mesh, each function here is the one-device case.
+mesh, each function here is the one-device case. `varying_with` and `everywhere` keep traced code
+right under a caller's own `shard_map` or `vmap`.
 """
 
-import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
+from zlib import crc32
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Bool
 
 Tree = TypeVar("Tree")
 
@@ -32,9 +34,8 @@ def checked_mesh(mesh: Any) -> Mesh | None:
                 'the "restarts" axis must lie within one process, since each process holds '
                 "episodes of its own"
             )
-    return Mesh(
-        mesh.devices, mesh.axis_names, axis_types=(jax.sharding.AxisType.Auto,) * mesh.devices.ndim
-    )
+    automatic = (jax.sharding.AxisType.Auto,) * mesh.devices.ndim
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=automatic)
 
 
 def spans_processes(mesh: Mesh | None) -> bool:
@@ -51,9 +52,7 @@ def gathered(mesh: Mesh | None, tree: Tree) -> Tree:
 
 def agreed(mesh: Mesh | None, what: str, value: Any) -> None:
     """Refuse a value whose text differs between the processes."""
-    if spans_processes(mesh) and np.ptp(
-        gathered(mesh, np.uint32(zlib.crc32(repr(value).encode())))
-    ):
+    if spans_processes(mesh) and np.ptp(gathered(mesh, np.uint32(crc32(repr(value).encode())))):
         raise ValueError(
             f"every process must pass the same {what}; if a share of the episodes lacks a label, "
             "declare the labels"
@@ -77,9 +76,8 @@ def spread(mesh: Mesh | None, tree: Tree, count: int) -> Tree:
             return jax.device_put(leaf)
         # Dealt in turn, so that every device gets its part of the rows that are not padding.
         dealt = leaf.reshape(each, shares, *leaf.shape[1:]).swapaxes(0, 1).reshape(leaf.shape)
-        return jax.make_array_from_process_local_data(
-            NamedSharding(mesh, PartitionSpec(axes)), dealt
-        )
+        sharding = NamedSharding(mesh, PartitionSpec(axes))
+        return jax.make_array_from_process_local_data(sharding, dealt)
 
     return jax.tree.map(place, tree)
 
@@ -119,6 +117,21 @@ def varying_with(arrays: Any, tree: Any) -> Any:
     """
     anything = jnp.array([leaf.ravel()[:1].any() for leaf in jax.tree.leaves(arrays)]).any()
     return jax.tree.map(lambda leaf: jnp.where(anything, leaf, leaf), tree)
+
+
+def everywhere(flags: Array) -> Bool[Array, ""]:
+    """Whether all flags hold, across any `vmap` too, under which `cond` would run both sides."""
+    return _across_maps(flags.all())
+
+
+@jax.custom_batching.custom_vmap
+def _across_maps(flag: Array) -> Array:
+    return flag
+
+
+@_across_maps.def_vmap
+def _(_size: int, _batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return everywhere(flags), False
 
 
 def _episode_axes(mesh: Mesh | None) -> tuple[str, ...] | None:

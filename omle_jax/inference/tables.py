@@ -59,6 +59,19 @@ def code_counts(channels: tuple[Channel, ...]) -> np.ndarray:
     return np.array([math.prod(channel.digits) for channel in channels], np.int32)
 
 
+def code_columns(codes: Any, channels: tuple[Channel, ...]) -> Any:
+    """Codes, with the channels on their last axis, as columns of `by_code`. One that is out of
+    range counts as not observed."""
+    counts = code_counts(channels).reshape(*(1,) * (codes.ndim - 1), -1)
+    return clamped(codes, counts - 1) + (counts.cumsum(-1, np.int32) - counts)
+
+
+def clamped(indices: Any, last: Any) -> Any:
+    """Indices, with `last` for any that is negative or beyond it."""
+    xp, indices = namespace(indices), indices.astype(np.int32)
+    return xp.where(indices < 0, last, xp.minimum(indices, last))
+
+
 def coded_channels(model: POMDP) -> list[tuple[core.Channel, Channel]]:
     """The model's categorical channels, each with its codes. The kernels need one, so a model that
     only measures has one that shows nothing."""
@@ -96,12 +109,12 @@ def by_code(tables: Tables) -> Tables:
     """The same tables with a column for every code."""
     return replaced(
         tables,
-        first=_code_columns(tables.first, tables.first_channels),
-        emission=_code_columns(tables.emission, tables.channels),
+        first=_with_blanks(tables.first, tables.first_channels),
+        emission=_with_blanks(tables.emission, tables.channels),
     )
 
 
-def _code_columns(table: Any, channels: tuple[Channel, ...]) -> Any:
+def _with_blanks(table: Any, channels: tuple[Channel, ...]) -> Any:
     xp, columns, start = namespace(table), [], 0
     for sizes, digits in channels:
         own = table[..., start : start + math.prod(sizes)].reshape(*table.shape[:-1], *sizes)

@@ -11,12 +11,11 @@ from jaxtyping import Array, Bool, Float
 
 from omle_jax.base.arrays import replaced, take
 from omle_jax.inference.encoding import Coded
-from omle_jax.inference.sharding import varying_with
+from omle_jax.inference.sharding import everywhere, varying_with
 from omle_jax.inference.tables import Tables
 from omle_jax.inference.xla import chain as chains, exact, scaled
 from omle_jax.inference.xla.chain import Chain, Factors, Slopes
 from omle_jax.inference.xla.exact import Wide, widened
-from omle_jax.inference.xla.guards import everywhere
 
 
 class Device(NamedTuple):
@@ -68,9 +67,8 @@ class _Part(NamedTuple):
         return jax.lax.dynamic_slice_in_dim(whole, self.start, len(self.fresh), axis)
 
     def add(self, whole: Array, own: Array, axis: int = 0) -> Array:
-        return jax.lax.dynamic_update_slice_in_dim(
-            whole, self.of(whole, axis) + own, self.start, axis
-        )
+        total = self.of(whole, axis) + own
+        return jax.lax.dynamic_update_slice_in_dim(whole, total, self.start, axis)
 
 
 @functools.partial(jax.jit, static_argnames=("gradient", "growing", "device"))
@@ -134,9 +132,8 @@ def _one_model(plan: _Plan, coded: Coded, needed: Array, tables: Tables, weights
 def _block_size(plan: _Plan, tables: Tables, length: int) -> int:
     states = len(tables.initial)
     step = plan.copies * states
-    size = max(
-        -(-plan.device.busy // step), 0 if plan.growing else plan.device.kept // (step * length)
-    )
+    kept = 0 if plan.growing else plan.device.kept // (step * length)
+    size = max(-(-plan.device.busy // step), kept)
     # A block's gradient is as large as the tables, and must not cost more than its steps.
     size = max(size, (tables.transition.size + tables.emission.size) // (length * states**2))
     return min(size, _MOST // (step * max(length, states * len(tables.channels))))

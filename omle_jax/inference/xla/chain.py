@@ -7,16 +7,15 @@ observation the matrix is the identity, and the rows are ones.
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from omle_jax.base.arrays import EXACT
 from omle_jax.inference.encoding import Coded
-from omle_jax.inference.tables import Channel, Tables, by_code, code_counts
+from omle_jax.inference.tables import Tables, by_code, clamped, code_columns, code_counts
 
 
 class Factors(NamedTuple):
@@ -60,25 +59,16 @@ def factors_of(tables: Tables) -> Factors:
 def chain_of(tables: Tables, factors: Factors, block: Coded) -> Chain:
     """The L + 1 steps of some episodes. An action out of range counts as the last one, and a code
     as the last of its channel, which means that nothing was observed."""
-    (moving, actions), (emitting, by_action) = (
-        tables.transition.shape[:2],
-        tables.emission.shape[:2],
-    )
-
-    def columns(codes: Array, channels: tuple[Channel, ...]) -> Array:
-        counts = code_counts(channels)[None, None]
-        return _at_most(codes, counts - 1) + (counts.cumsum(2, np.int32) - counts)
-
+    moving, actions = tables.transition.shape[:2]
+    emitting, by_action = tables.emission.shape[:2]
     step = jnp.arange(block.actions.shape[1], dtype=jnp.int32)[:, None, None]
-    live, taken = (
-        step < block.steps[None, :, None],
-        _at_most(block.actions.T[..., None], actions - 1),
-    )
+    live = step < block.steps[None, :, None]
+    taken = clamped(block.actions.T[..., None], actions - 1)
     moves = jnp.minimum(step, moving - 1) * actions + taken
     emitted = jnp.minimum(step, emitting - 1) * by_action + taken * (by_action > 1)
     emitted *= int(code_counts(tables.channels).sum())
-    emitted += columns(jnp.swapaxes(block.symbols, 0, 1), tables.channels)
-    rows = columns(block.first[None], tables.first_channels)
+    emitted += code_columns(jnp.swapaxes(block.symbols, 0, 1), tables.channels)
+    rows = code_columns(block.first[None], tables.first_channels)
     if tables.by_move:
         moves = jnp.concatenate([moves, moving * actions + emitted], -1)
     else:
@@ -153,8 +143,3 @@ def added_up(terms: Iterable[Array]) -> Array:
 
 def _first_rows(tables: Tables) -> int:
     return int(code_counts(tables.first_channels).sum())
-
-
-def _at_most(indices: Array, last: Any) -> Array:
-    indices = indices.astype(jnp.int32)
-    return jnp.where(indices < 0, last, jnp.minimum(indices, last))

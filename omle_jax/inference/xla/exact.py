@@ -86,10 +86,8 @@ def run(
         (later, sums), (own, belief, top) = carry, inputs
         extra = _evidence(own).over(top)
         emitted, later = _looked_up(rows, own.rows).times(extra), later[:, None]
-        mass, message = (
-            belief.times(emitted),
-            _looked_up(matrices, own.matrices).times(later).sum(2),
-        )
+        mass = belief.times(emitted)
+        message = _looked_up(matrices, own.matrices).times(later).sum(2)
         # Dividing by the total at each step keeps rounding from adding up.
         posterior = mass.times(message)
         share = posterior.sum(1).inverse()[:, None]
@@ -100,10 +98,8 @@ def run(
             _with_slopes(sums.matrices, matrices, own.matrices, by_matrix, weights[:, None, None]),
             _with_slopes(sums.rows, rows, own.rows, by_row, weights[:, None]),
         )
-        return (
-            message.times(emitted).times(share),
-            sums,
-        ), None if own.evidence is None else by_evidence
+        earlier = message.times(emitted).times(share)
+        return (earlier, sums), None if own.evidence is None else by_evidence
 
     inputs = chain, beliefs[:, :, 0], tops[:, :, 0]
     (message, sums), by_evidence = jax.lax.scan(step, (end, sums), inputs, reverse=True)
@@ -147,17 +143,13 @@ def _forward(factors: Factors, chain: Chain, start: Wide) -> tuple[Wide, tuple]:
     the power of two that the step divided them by."""
 
     def step(beliefs: Wide, own: Chain) -> tuple[Wide, tuple]:
-        mass, extra = (
-            beliefs.times(_looked_up(factors.rows, own.rows)[:, None]),
-            _evidence(own)[:, None],
-        )
+        mass = beliefs.times(_looked_up(factors.rows, own.rows)[:, None])
+        extra = _evidence(own)[:, None]
         top = mass.times(extra).top((1, 2))
         # In this order, so that the huge exponent of an outlier does not swallow the others.
         mass = mass.times(extra.over(top))[..., None]
-        return mass.times(_looked_up(factors.matrices, own.matrices)[:, None]).sum(2), (
-            beliefs,
-            top,
-        )
+        moved = mass.times(_looked_up(factors.matrices, own.matrices)[:, None]).sum(2)
+        return moved, (beliefs, top)
 
     return jax.lax.scan(step, start, chain)
 
@@ -172,11 +164,8 @@ def _with_slopes(sums: Array, table: Array, index: Array, slope: Wide, weights: 
     own = [widened(factor) for factor in looked_up(table, index)]
     (fractions,) = jax.vjp(product, [x.fraction for x in own])[1](slope.fraction * weights)
     exponent = slope.exponent + added_up(x.exponent for x in own)
-    return added(
-        sums,
-        index,
-        [Wide(f, exponent - x.exponent).value() for f, x in zip(fractions, own, strict=True)],
-    )
+    slopes = [Wide(f, exponent - x.exponent).value() for f, x in zip(fractions, own, strict=True)]
+    return added(sums, index, slopes)
 
 
 def _evidence(own: Chain) -> Wide:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from omle_jax.base.arrays import EXACT, take
+from omle_jax.inference.sharding import everywhere
 from omle_jax.inference.xla.chain import (
     Chain,
     Factors,
@@ -22,7 +23,6 @@ from omle_jax.inference.xla.chain import (
     looked_up,
     product,
 )
-from omle_jax.inference.xla.guards import everywhere
 
 # Backward messages are kept in this unit, so that those too large to be trusted overflow. The
 # infinity then spreads to the episode's first step, where one check finds it.
@@ -65,10 +65,8 @@ def scores(
     The messages need not be computed if they are bounded. None exceeds one over the episode's
     probability, nor one over a total times `mixing`, the least chance of any move.
     """
-    ahead, least = (
-        _forward(style, factors, chain, start, None),
-        math.log(_UNIT / float(jnp.finfo(start.dtype).max)),
-    )
+    ahead = _forward(style, factors, chain, start, None)
+    least = math.log(_UNIT / float(jnp.finfo(start.dtype).max))
     each = ahead.logs.sum(0)
     bounded = (each > least) | (ahead.logs.min(0) + jnp.log(mixing) > least) | (each == -jnp.inf)
 
@@ -102,11 +100,8 @@ def slopes(
         messages, laters = (jax.lax.collapse(each, 0, 2) for each in stored)
         weight = jnp.tile(weights, group)
         moving = own.matrices[:, 0] < len(factors.matrices) - 1
-        masses, by_rows, by_evidence = (
-            beliefs * (moving * weight / totals)[:, None],
-            sums.rows,
-            None,
-        )
+        masses = beliefs * (moving * weight / totals)[:, None]
+        by_rows, by_evidence = sums.rows, None
         if own.rows.size:
             emitted, by_factor = jax.vjp(_emitted, looked_up(factors.rows, own.rows), own.evidence)
             terms, by_evidence = by_factor(beliefs * weight[:, None] * messages)
@@ -142,9 +137,8 @@ def _forward(
     style: Style, factors: Factors, chain: Chain, start: Array, end: Array | None
 ) -> _Forward:
     def scale_of(mass: Array) -> Array:
-        total = (
-            added_up(jnp.unstack(mass, axis=1)) if mass.shape[1] <= style.written else mass.sum(1)
-        )
+        few = mass.shape[1] <= style.written
+        total = added_up(jnp.unstack(mass, axis=1)) if few else mass.sum(1)
         # XLA does not repeat a division for each use, as it would a `where` and the sum before it.
         return (total >= _tiny(total)) / jnp.maximum(total, _tiny(total))
 
@@ -160,9 +154,8 @@ def _forward(
     # After an episode's end the totals are 1 but for rounding, which must not add up.
     ended = jnp.pad(chain.matrices[..., 0] == len(factors.matrices) - 1, [(1, 0), (0, 0)])
     logs = jnp.where(lost, -jnp.inf, jnp.where(ended, 0, jnp.log(totals)))
-    return _Forward(
-        beliefs, jnp.where(lost, jnp.inf, totals)[:-1], logs, _UNIT * end * scales[-1, :, None]
-    )
+    message = _UNIT * end * scales[-1, :, None]
+    return _Forward(beliefs, jnp.where(lost, jnp.inf, totals)[:-1], logs, message)
 
 
 def _backward(
@@ -228,10 +221,8 @@ def _with_pairs(style: Style, sums: Array, index: Array, masses: Array, laters: 
     count, states = sums.shape[:2]
     if count > 2 and style.tile:
         _, episodes, shared = _tiles(style.tile, count, index)
-        tiles = (
-            _tiled(masses, episodes) * (episodes < len(index))[..., None],
-            _tiled(laters, episodes),
-        )
+        filled = (episodes < len(index))[..., None]
+        tiles = _tiled(masses, episodes) * filled, _tiled(laters, episodes)
         return sums.at[shared].add(jnp.einsum("kbs,kbt->kst", *tiles, precision=EXACT))
     chosen = index == jnp.arange(count - 1)[None]
     wide = masses if count == 2 else jnp.where(chosen[:, :, None], masses[:, None], 0)
@@ -247,11 +238,8 @@ def _tiles(tile: int, count: int, index: Int[Array, "B 1"]) -> tuple[Array, Arra
     needed = -(-ranks[-1] // tile)
     ends = jnp.cumsum(needed)
     slots = (chosen * (ranks + ((ends - needed) * tile)[None])).sum(1) - 1
-    episodes = (
-        jnp.full(tiles * tile, len(index))
-        .at[slots]
-        .set(jnp.arange(len(index)), mode="drop", wrap_negative_indices=False)
-    )
+    places = jnp.full(tiles * tile, len(index)).at[slots]
+    episodes = places.set(jnp.arange(len(index)), mode="drop", wrap_negative_indices=False)
     shared = (jnp.arange(tiles)[:, None] >= ends[None, :-1]).sum(1)
     return jnp.maximum(slots, 0)[:, None], episodes.reshape(tiles, tile), shared
 
