@@ -7,13 +7,7 @@ import jax
 import numpy as np
 
 from omle_jax.base.arrays import replaced
-from omle_jax.model.core import (
-    as_learner_sees,
-    binned,
-    channels_of,
-    joint,
-    stacked,
-)
+from omle_jax.model.core import as_learner_sees, binned, channels_of, joint, stacked
 from omle_jax.model.emissions import Emission
 from omle_jax.model.parameters import axes_of, with_each
 from omle_jax.model.pomdp import POMDP, check_model, step_tables
@@ -47,10 +41,8 @@ def align(model: POMDP, reference: POMDP) -> POMDP:
             f"reference's is {reference.horizon}"
         )
     by_step = {"transition", "emission"} <= set(step_tables(model)) and not model.terminal
-    model, names = (
-        _permuted(model, _Agreement(model, reference, by_step).best_orders()),
-        reference.state_labels,
-    )
+    model = _permuted(model, _Agreement(model, reference, by_step).best_orders())
+    names = reference.state_labels
     return model if isinstance(names, range) else replaced(model, state_labels=names)
 
 
@@ -95,7 +87,7 @@ class _Agreement:
         while True:
             trial = pairing.copy()
             for turn in (slice(0, None, 2), slice(1, None, 2)):
-                trial[turn] = _assigned((self.alone + self.through_moves(trial))[turn])
+                trial[turn] = assigned((self.alone + self.through_moves(trial))[turn])
             if self.score(trial) <= self.score(pairing):
                 return pairing
             pairing = trial
@@ -107,7 +99,7 @@ class _Agreement:
         for _ in range(_DEPTH):
             likeness = self.alone + self.through_moves(likeness / (likeness.max() or 1.0))
         unchanged = np.broadcast_to(np.eye(self.alone.shape[1]), self.alone.shape)
-        starts = (unchanged, _assigned(self.alone), _assigned(likeness))
+        starts = (unchanged, assigned(self.alone), assigned(likeness))
         return max(map(self.improved, starts), key=self.score).argmax(1)
 
 
@@ -126,9 +118,7 @@ def _comparable(model: POMDP, reference: POMDP) -> list[list[np.ndarray]]:
     model = binned(model, reference.spaces)
     if (model.spaces.channels is None) != (reference.spaces.channels is None):
         model, reference = joint(model), joint(reference)
-    own, other = (
-        {channel.name: channel for channel in channels_of(one)} for one in (model, reference)
-    )
+    own, other = ({c.name: c for c in channels_of(one)} for one in (model, reference))
     shared, owners = [name for name in own if name in other], ("the model", "the reference")
     if not shared:
         raise ValueError(f"the model has the channels {list(own)}, the reference {list(other)}")
@@ -141,9 +131,8 @@ def _comparable(model: POMDP, reference: POMDP) -> list[list[np.ndarray]]:
             seen = match("observation", own[name].labels or [0], channel.labels or [0], owners)
             if own[name].first is not None and other[name].first is not None:
                 first.append(channel.first[:, seen])
-            table = channel.later.reshape(*channel.later.shape[:4], *channel.sizes).sum(-1)[
-                ..., seen, :
-            ]
+            table = channel.later.reshape(*channel.later.shape[:4], *channel.sizes)
+            table = table.sum(-1)[..., seen, :]
             same_rewards = own[name].sizes[1] == other[name].sizes[1]
             emitted.append(table.reshape(*table.shape[:4], -1) if same_rewards else table.sum(-1))
         later = np.concatenate(emitted, -1)
@@ -169,13 +158,13 @@ def _with_symbols(moves: np.ndarray, emitted: np.ndarray) -> np.ndarray:
     return joint.reshape(len(joint), -1, *joint.shape[-2:])
 
 
-def _assigned(gains: np.ndarray) -> np.ndarray:
-    """The permutation matrix of most gain in each layer."""
+def assigned(gains: np.ndarray) -> np.ndarray:
+    """For each matrix on the last two axes, the one-hot rows of most gain that share no column."""
     from scipy.optimize import linear_sum_assignment
 
     pairing = np.zeros(gains.shape)
-    for layer, gain in zip(pairing, gains, strict=True):
-        layer[linear_sum_assignment(gain, maximize=True)] = 1
+    for index in np.ndindex(gains.shape[:-2]):
+        pairing[index][linear_sum_assignment(gains[index], maximize=True)] = 1
     return pairing
 
 
@@ -198,9 +187,8 @@ def _permuted(model: POMDP, orders: np.ndarray) -> POMDP:
     def permuted(name: str, table: Any) -> Any:
         own = axes[name][: -1 if isinstance(table, Emission) else None]
         later = orders if model.emission_given == "state" else arrived
-        by_state = (
-            left if "next_state" in own else later if name.startswith("emission") else orders[:1]
-        )
+        arrivals = later if name.startswith("emission") else orders[:1]
+        by_state = left if "next_state" in own else arrivals
         return jax.device_put(jax.tree.map(lambda leaf: reordered(leaf, own, by_state), table))
 
     axes, labels, paid = axes_of(model), model.state_labels, model.hidden_reward

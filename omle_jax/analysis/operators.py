@@ -59,14 +59,9 @@ class ObservableOperators(Summarised, eqx.Module):
         # An observation is a row of weights: one-hot if it was seen, and all ones if not.
         count = len(self.spaces.observations)
         weights = np.vstack([np.eye(count)[seen], np.ones(count)])
-        return np.array(
-            [
-                self._probability(weights[observations[: steps + 1]], taken[actions[:steps]])
-                for observations, actions, steps in zip(
-                    data.observations, data.actions, data.steps, strict=True
-                )
-            ]
-        )
+        episodes = zip(data.observations, data.actions, data.steps, strict=True)
+        rows = ((weights[shown[: n + 1]], taken[actions[:n]]) for shown, actions, n in episodes)
+        return np.array([self._probability(*own) for own in rows])
 
     def _probability(self, weights: np.ndarray, actions: np.ndarray) -> float:
         vector, operators = np.asarray(self.b0), np.asarray(self.B)

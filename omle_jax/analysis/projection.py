@@ -8,18 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from omle_jax.analysis.alignment import assigned
 from omle_jax.analysis.revealing import check_alpha, grams, revealing
 from omle_jax.base.arrays import is_traced, summed
-from omle_jax.model.family import (
-    SoftmaxFamily,
+from omle_jax.model.family import SoftmaxFamily, all_free, at_model, refilled
+from omle_jax.model.parameters import (
+    Layout,
+    Matrix,
     Tables,
-    all_free,
-    at_model,
-    refilled,
+    layout_of,
+    reals_of,
     rows_of,
+    totals,
     with_rows,
 )
-from omle_jax.model.parameters import Layout, Matrix, layout_of, reals_of, totals
 from omle_jax.model.pomdp import POMDP, check_model
 
 Projected = TypeVar("Projected", bound=Any)  # a POMDP or a SoftmaxFamily
@@ -46,26 +48,21 @@ def project(model: Projected, alpha: float, window: int = 1) -> Projected:
     check_model(own)
     if reals_of(own):
         raise ValueError("project takes a model with neither measurements nor covariates")
+    check_alpha(alpha, window, own)
     if isinstance(model, SoftmaxFamily):
-        # Logits round differently from probabilities, so aim a little higher.
-        check_alpha(alpha, window, model.template)
         if revealing(model(), window) >= alpha:
             return model
+        # Logits round differently from probabilities, so aim a little higher.
         for aim in (alpha * (1 + 1e-5), alpha):
             found = nearest_revealing(model(), model.free, aim, window)
             if found is not None and revealing(at_model(model, found)(), window) >= alpha:
                 return cast(Projected, at_model(model, found))
-        raise none_found(alpha, window)
-    return _projected_model(model, alpha, window)
-
-
-def _projected_model(model: POMDP, alpha: float, window: int) -> Any:
-    check_alpha(alpha, window, model)
-    free = all_free(model)
-    for moves in (np.asarray(model.transition) > 0, free["transition"]):
-        found = nearest_revealing(model, {**free, "transition": moves}, alpha, window)
-        if found is not None:
-            return found
+    else:
+        free = all_free(own)
+        for moves in (np.asarray(own.transition) > 0, free["transition"]):
+            found = nearest_revealing(own, {**free, "transition": moves}, alpha, window)
+            if found is not None:
+                return cast(Projected, found)
     raise none_found(alpha, window)
 
 
@@ -201,7 +198,11 @@ def anchor(model: POMDP, free: Tables, window: int) -> POMDP | None:
     states, symbols = model.states, model.spaces.symbols
     weights = {name: np.asarray(table, float) for name, table in rows_of(model).items()}
     if symbols >= states:
-        weights["emission"] = _matched(model, free["emission"])
+        # Each state gets the symbol that is nearest to what it emits now.
+        now = weights["emission"]
+        gains = np.where(np.asarray(free["emission"]) | (now > 0), now, -states)
+        by_move = model.emission_given == "move"
+        weights["emission"] = assigned(gains.mean(-3, keepdims=True) if by_move else gains)
         if model.emission_given != "state" or window > 1:
             weights["transition"] = np.eye(states)
     else:
@@ -211,24 +212,8 @@ def anchor(model: POMDP, free: Tables, window: int) -> POMDP | None:
         weights["emission"] = np.eye(symbols)[letters]
         weights["transition"] = np.roll(np.eye(states), 1, axis=1)
     # The small share fills a row whose chosen entry is fixed, and vanishes in rounding elsewhere.
-    weights = {
-        n: weights[n] + 1e-30 * np.asarray(table, float) for n, table in rows_of(model).items()
-    }
-    return refilled(model, free, weights)
-
-
-def _matched(model: POMDP, free: np.ndarray) -> np.ndarray:
-    """One-hot rows that give each state the distinct symbol nearest to what it emits now."""
-    from scipy.optimize import linear_sum_assignment
-
-    emission = np.asarray(model.emission, float)
-    score = np.where(np.asarray(free) | (emission > 0), emission, -model.states)
-    if model.emission_given == "move":
-        score = score.mean(-3, keepdims=True)
-    result = np.zeros_like(score)
-    for index in np.ndindex(score.shape[:-2]):
-        result[index][linear_sum_assignment(score[index], maximize=True)] = 1
-    return result
+    small = {name: 1e-30 * np.asarray(table, float) for name, table in rows_of(model).items()}
+    return refilled(model, free, {name: weights[name] + small[name] for name in small})
 
 
 def _cycle_of_words(length: int, letters: int, window: int) -> list[int] | None:

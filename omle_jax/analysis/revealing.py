@@ -65,12 +65,9 @@ def grams(model: POMDP, window: int) -> Any:
             ahead = gram if offset == window - 1 else carried(moves, gram[:, None]).sum(1)
             gram = overlap(goes) * ahead + (overlap(ends) if model.spaces.ends else 0)
         elif goes.shape[2] == 1:
-            by_action = carried(
-                moves, overlap(goes[:, :, 0]) * gram[:, None] + overlap(ends[:, :, 0])
-            )
-            gram = (by_action if same_reward is None else by_action * at(same_reward, offset)).sum(
-                1
-            )
+            inner = overlap(goes[:, :, 0]) * gram[:, None] + overlap(ends[:, :, 0])
+            alike = 1 if same_reward is None else at(same_reward, offset)
+            gram = (carried(moves, inner) * alike).sum(1)
         else:
             # Few axes, for the reason that `base/compilation.py` gives.
             shape = max(len(moves), len(goes)), -1, model.states, model.states
