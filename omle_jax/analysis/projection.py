@@ -67,7 +67,6 @@ def project(model: Projected, alpha: float, window: int = 1) -> Projected:
 
 
 def none_found(alpha: float, window: int) -> ValueError:
-    """The error for an α that was not reached."""
     return ValueError(
         f"no model with revealing strength alpha={alpha:g} at window={window} was found with these "
         "sizes and fixed entries. Use a smaller alpha, a longer window, or alpha=0"

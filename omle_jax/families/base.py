@@ -125,7 +125,6 @@ class Family(eqx.Module):
         return parameters
 
     def from_logits(self, logits: Parameters) -> Parameters:
-        """The inverse of `to_logits`."""
         return logits
 
     def soften(self, parameters: Parameters, share: Any) -> Parameters:
@@ -194,7 +193,6 @@ class Family(eqx.Module):
 
     @property
     def counts_shape(self) -> tuple[int, ...]:
-        """That of one member's expected counts."""
         return self.layout.free.shape
 
     def pooled(self, parameters: Parameters, found: Statistics) -> Matrix:

@@ -98,7 +98,6 @@ class Belief(NamedTuple):
 
     @property
     def probabilities(self) -> AnyArray:
-        """The belief itself."""
         return namespace(self).exp(self.whole + self.fraction)
 
 
@@ -404,7 +403,9 @@ def _log_density(kinds: Any, name: Any, reading: Any, index: Any) -> Any:
         return 0
     if not kinds.supports(np.asarray(reading, float)):
         raise ValueError(f"{name} is {reading!r}, which is not {kinds.support}")
-    return kinds.log_prob(*in_two_parts(reading) if is_traced(kinds) else [np.float64(reading)])
+    if is_traced(kinds):
+        return kinds.log_prob(*in_two_parts(reading))
+    return kinds.log_prob(np.float64(reading))
 
 
 class _Remembering(np.ndarray):

@@ -45,7 +45,6 @@ class Tables(eqx.Module):
 
     @property
     def first_channels(self) -> tuple[Channel, ...]:
-        """The channels of `first`."""
         return tuple(channel.first for channel in self.channels)
 
     @property

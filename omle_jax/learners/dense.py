@@ -50,7 +50,6 @@ class State(eqx.Module):
 
 
 def init(learner: Any, task: Task, key: jax.Array) -> State:
-    """The state before any episode."""
     task = replaced(task, mesh=sharding.checked_mesh(task.mesh))
     if task.continuing and (not learner.stationary or getattr(learner, "mixture", False)):
         raise ValueError("a continuing task allows neither stationary=False nor mixture=True")
@@ -62,7 +61,6 @@ def init(learner: Any, task: Task, key: jax.Array) -> State:
 
 
 def propose(learner: Any, state: State) -> tuple[Proposal, State]:
-    """The policies of one round."""
     task, data = state.task, state.data
     if data is None:
         # With no data every policy is as good as any other.

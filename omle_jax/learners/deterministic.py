@@ -42,7 +42,6 @@ class StateGraph(eqx.Module):
 
     @classmethod
     def start(cls, task: Task) -> "StateGraph":
-        """Only the first state."""
         observations, rewards, _ = task.spaces.symbol_shape
         return cls(
             np.eye(1, task.horizon + 1, dtype=int)[0],

@@ -76,7 +76,6 @@ class Progress:
 
     @property
     def data(self) -> Episodes:
-        """All the episodes as one."""
         if len(self.parts) > 1:
             self.parts[:] = [Episodes.join(self.parts)]
         return self.parts[0]
@@ -88,7 +87,6 @@ class Progress:
         return Budget(sum(map(len, self.parts)), steps, time.monotonic() - self.began)
 
     def unfinished(self) -> Run:
-        """The run so far."""
         policy, model = (self.best.policy, self.best.model) if self.best else (None, None)
         return Run(policy, model, self.data, History(self.rows), status=UNFINISHED)
 
@@ -104,7 +102,6 @@ class RegretMeter:
         self._bound = best.value if best.converged else best.upper_bound
 
     def value(self, policy: Policy) -> float:
-        """A policy's exact expected return."""
         return host_value(self._model, policy)
 
     def score(self, played: list[tuple[Policy, float]], last: Metrics) -> Metrics:
@@ -144,7 +141,6 @@ class Driver:
         self._recommended: tuple[float | None, Any, float] = None, 0, math.inf
 
     def run(self, after_round: Callable[[Metrics], None]) -> Run:
-        """The finished run."""
         self._catch_up()
         seconds, model = self._budget.seconds, self._environment.model
         if model is not None:

@@ -58,7 +58,7 @@ def _observations(data: Episodes, environment: Environment) -> np.ndarray:
     """Channels are the parts of a tuple, or of a `Dict` by name. A row with a blank is not seen."""
     labels, found, listed = data.spaces.observations, environment.found, environment.task.spaces
     example = found.example if found else listed.observations[0]
-    shape = jax.tree.structure
+    shape: Any = jax.tree.structure
     seen, channels = np.asarray(data.observations), dict(data.spaces.channels or ())
     known = dict(environment.parts and environment.parts.channels or ())
     for name in set(data.spaces.measured) - set(known):

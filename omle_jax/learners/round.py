@@ -128,7 +128,6 @@ class Decision(NamedTuple):
 
 
 def first_memory(family: Family, key_bits: Any) -> Memory:
-    """Before any episode."""
     fits = unscored(family, namespace(family).stack([family.origin] * POPULATION))
     return Memory(fits, fits.parameters[:LEADERS], fits.counts[0], family.structure, key_bits)
 

@@ -244,7 +244,6 @@ class Search:
         return Found(family, self.log, outcome)
 
     def best(self, found: Iterable[Found]) -> Found:
-        """The one of least cost."""
         found = list(found)
         return min(found, key=lambda one: self.cost(one.fit)) if len(found) > 1 else found[0]
 
@@ -293,7 +292,6 @@ class Search:
 
 
 def noted(fit: Fit, note: str) -> Fit:
-    """The fit with more said in its status."""
     return dataclasses.replace(fit, status=f"{fit.status}; {note}")
 
 

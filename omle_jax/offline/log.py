@@ -61,16 +61,14 @@ class Log:
 
     @cached_property
     def rows(self) -> Columns:
-        """The episodes' columns, end to end."""
         return self.data.rows()
 
     @cached_property
     def scales(self) -> Scales:
-        """What its numbers are like."""
         return self.scales_for(None)
 
     def scales_for(self, model: POMDP | None) -> Scales:
-        """The same for a model's own measurements. All processes take the first one's."""
+        """Those of a model's own measurements, if given. All processes take the first one's."""
         data = self.counted()
         if model is not None and (reals_of(model) or data.spaces.measured):
             encode(data[:1], emitting(model, data.spaces.rewards))  # which says if they differ

@@ -119,7 +119,6 @@ def varied(family: Family, parents: Fits, afresh: np.ndarray, rng: np.random.Gen
 
 
 def device_key(rng: np.random.Generator) -> jax.Array:
-    """A key for a compiled search."""
     bits = jax.device_put(rng.integers(2**32, size=2, dtype=np.uint32))
     return jax.random.wrap_key_data(bits, impl="threefry2x32")
 

@@ -116,7 +116,6 @@ class Objective(eqx.Module):
         return value * self.scale + self.low * self._payments
 
     def in_mapped_units(self, value: Any) -> Any:
-        """The inverse of `in_user_units`."""
         return (value - self.low * self._payments) / self.scale
 
     @property

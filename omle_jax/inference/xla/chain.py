@@ -43,7 +43,6 @@ class Slopes(NamedTuple):
 
 
 def factors_of(tables: Tables) -> Factors:
-    """The matrices and rows of one model."""
     tables, states = by_code(tables), len(tables.initial)
     matrices, rows = [tables.transition.reshape(-1, states, states)], [tables.first.T]
     emission = jnp.moveaxis(tables.emission, -1, 2)

@@ -38,7 +38,6 @@ class Wide(eqx.Module):
         return Wide(~zero / jnp.where(zero, 1, self.fraction), -self.exponent)
 
     def times(self, other: "Wide") -> "Wide":
-        """The product, entry by entry."""
         return Wide(self.fraction * other.fraction, self.exponent + other.exponent)
 
     def top(self, axis: int | tuple[int, ...]) -> Array:
@@ -47,13 +46,11 @@ class Wide(eqx.Module):
         return jnp.where(top == -jnp.inf, 0, top)
 
     def sum(self, axis: int) -> "Wide":
-        """The sum along an axis."""
         top = self.top(axis)
         total = (self.fraction * _power(self.exponent - top)).sum(axis)
         return _normal(total, top.squeeze(axis))
 
     def log(self) -> Array:
-        """The natural logarithm."""
         zero = self.fraction == 0
         log = jnp.log(jnp.where(zero, 1, self.fraction)) + self.exponent * math.log(2)
         return jnp.where(zero, -jnp.inf, log)
