@@ -11,6 +11,7 @@ import pytest
 
 import omle_jax as om
 from omle_jax.base.arrays import replaced
+from omle_jax.base.compilation import quick_jit
 from omle_jax.learners import finding
 from omle_jax.storage.states import decode_state, encode_state
 
@@ -276,7 +277,7 @@ def test_mapped_runs_find_their_states_and_report_their_rounds():
         task = {"episodes": 100, "horizon": 1, "reward_values": [0, 1]}
         return om.train(half_seen(), om.OMLE(), key=key, callback=rows.append, **task)
 
-    both = jax.block_until_ready(jax.vmap(run)(jax.random.split(KEY, 2)))
+    both = jax.block_until_ready(quick_jit(jax.vmap(run))(jax.random.split(KEY, 2)))
     jax.effects_barrier()
     assert len(rows) == both.metrics["round"][:, -1].sum()
     assert [row["episodes"] for row in rows].count(100) == 2

@@ -10,6 +10,7 @@ import pytest
 from families import UnknownAccuracy
 
 import omle_jax as om
+from omle_jax.base.compilation import quick_jit
 
 KEY = jax.random.key(0)
 CLASS = {"states": 2, "alpha": 0.25, "stationary": False}
@@ -29,7 +30,7 @@ def sweep():
         return om.train(lock, om.OMLE(**CLASS, beta=beta), episodes=120, key=key)
 
     locks = jax.tree.map(lambda *leaves: np.stack(leaves), *LOCKS)
-    runs = jax.jit(jax.vmap(jax.vmap(run, (None, 0, 0)), (0, None, None)))
+    runs = quick_jit(jax.vmap(jax.vmap(run, (None, 0, 0)), (0, None, None)))
     return jax.device_get(runs(np.float32([0, 8]), locks, jax.random.split(KEY, 6)))
 
 
