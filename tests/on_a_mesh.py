@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 import omle_jax as om
+from omle_jax.inference.sharding import checked_mesh
 
 together = len(sys.argv) > 1
 jax.config.update("jax_num_cpu_devices", 2 if together else 4)
@@ -32,6 +33,14 @@ def fitted(data, mesh):
     ]
 
 
+def counted(mesh):
+    """One pass of the learner without `states`."""
+    from test_memory import SIZES, soft_pass  # only now that the devices are set up
+
+    total, counts = soft_pass(SIZES._replace(mesh=checked_mesh(mesh)))[-2:]
+    return [float(total), *counts.ravel().tolist()]
+
+
 def trained():
     """Four runs with their keys sharded, and one with its likelihood spread over the mesh."""
     seeds = jax.make_mesh((4,), ("seeds",))
@@ -43,6 +52,8 @@ def trained():
 
 def found():
     """Soft states of a noisy world, from episodes of which each process has a share."""
+    # Thousands of passes end in a sum over the processes, which is far quicker for a device each.
+    mesh = jax.make_mesh((2,), ("episodes",), devices=jax.devices()[::2])
     tiger, finder = om.problems.tiger(), om.learners.Greedy()
     log = om.simulate(tiger, om.Policy.uniform(tiger.spaces, tiger.horizon), episodes=400, key=key)
     task = om.Task(
@@ -60,8 +71,8 @@ pooled = run.history[-1]["log_likelihood"]
 print(
     json.dumps(
         {
-            "sharded": fitted(share, mesh),
-            "alone": fitted(data, None),
+            "sharded": fitted(share, mesh) + counted(mesh),
+            "alone": fitted(data, None) + counted(None),
             "value": run.value,
             "pooled": pooled,
             **(found() if together else trained()),

@@ -85,7 +85,8 @@ def test_many_rewards_go_into_bins_that_keep_close_ones_apart():
     assert len(values) == MOST_REWARDS and np.abs(rewards[:, None] - values).min(1).max() < 0.1
 
 
-def test_soft_states_score_and_count_as_every_path_does():
+def soft_pass(sizes):
+    """A few episodes, their cells, and a random model's probabilities, score and counts."""
     rng = np.random.default_rng(0)
     seen, actions, paid = (rng.integers(n, size=(5, k)) for n, k in ((3, 4), (2, 3), (2, 3)))
     steps, _, vocabulary = coded_log(log_of(seen, actions, paid))
@@ -98,10 +99,14 @@ def test_soft_states_score_and_count_as_every_path_does():
         layout = layout_of(SIZES, cells, SIZES.soft_cells, SIZES.states)
         probs = estimated(SIZES, layout, start, jnp.ones(3))[0]
         return probs, *states.expected_counts(
-            SIZES, probs, states.coded(SIZES, steps, of), steps.lengths / 4
+            sizes, probs, states.coded(sizes, steps, of), steps.lengths / 4
         )
 
-    probs, total, counts = jax.device_get(passed(rng.gamma(1, size=(SIZES.soft_cells + 40, 8))))
+    return steps, of, *jax.device_get(passed(rng.gamma(1, size=(SIZES.soft_cells + 40, 8))))
+
+
+def test_soft_states_score_and_count_as_every_path_does():
+    steps, of, probs, total, counts = soft_pass(SIZES)
     (emission, moves), expected, likelihood = split_tables(SIZES, np.float64(probs)), 0, 0
     reached = np.array(list(itertools.product(range(8), repeat=4)))
     left = np.pad(reached[:, :-1], [(0, 0), (1, 0)])
