@@ -115,12 +115,18 @@ def graph_of(
     steps: Steps,
     world: World,
     met: Int[Array, "E L"],
+    final: Array,
     seed: Array,
 ) -> tuple[Graph, Array]:
-    """The graph, and how many of its nodes are beliefs from the episodes. `met` is `step_keys`."""
+    """The graph, and how many of its nodes are beliefs from the episodes.
+
+    `met` is `step_keys`. A `final` graph has more beliefs.
+    """
     total, actions, symbols, cells = sizes.nodes, sizes.actions, sizes.symbols, model.cells
-    graph, points, distinct = _first_nodes(sizes, model, steps, met, seed)
-    pool = jnp.where(np.arange(sizes.points) < points, graph.links.key[: sizes.points], -1)
+    graph, points, distinct = _first_nodes(sizes, model, steps, met, final, seed)
+    pool = jnp.where(
+        np.arange(sizes.final_points) < points, graph.links.key[: sizes.final_points], -1
+    )
     roots, width = jnp.sqrt(graph.belief), size_of(model.registers)
     by_row = jnp.full(2 * symbols * (actions + 1), sizes.cells, jnp.int32)
     by_row = put(by_row, cells.row, cells.context, "set").reshape(2, symbols, actions + 1)
@@ -128,12 +134,17 @@ def graph_of(
     ridge = (_RIDGE + 1e-5 * gram.max()) * np.eye(sizes.states, dtype=np.float32)[None]
     spread = jnp.linalg.inv(gram + ridge)
 
+    # Where nothing depends on the last symbol, the beliefs that followed any symbol serve all.
+    alike = (world.allowed == world.allowed.any(0)[None]).all(1) | ~world.allowed.any(1)
+    pooled = ~model.sees.any() & (width == 1).all() & alike.all()
+
     def nearest(key: Array, belief: Array, own: Array, searches: Any) -> Array:
         """The node of this key that has the closest belief, by Hellinger distance."""
         root = jnp.sqrt(belief)
 
         def among(first: Array, best: tuple) -> tuple:
-            same = rows(pool, first, BLOCK)[:, None] == key[None]
+            keys = rows(pool, first, BLOCK)[:, None]
+            same = (keys == key[None]) | (pooled & (keys >= 0))
             scores = jnp.where(same, rows(roots, first, BLOCK) @ root.T, -1)
             top, order = scores.max(0), np.arange(BLOCK, dtype=np.float32)[:, None]
             index = jnp.where(scores < top[None], 0, order).max(0).astype(jnp.int32)
@@ -231,7 +242,7 @@ def _key(sizes: Sizes, registers: Register, symbol: Array, values: Array) -> Arr
 
 
 def _first_nodes(
-    sizes: Sizes, model: Model, steps: Steps, met: Array, seed: Array
+    sizes: Sizes, model: Model, steps: Steps, met: Array, final: Array, seed: Array
 ) -> tuple[Graph, Array, Array]:
     """A graph of the beliefs and keys that the episodes went through, not yet linked, with the
     number of its beliefs and that of the distinct ones."""
@@ -244,24 +255,26 @@ def _first_nodes(
     time = np.arange(sizes.length, dtype=np.int32)[None]
     depth = put(jnp.full(keys, sizes.length, jnp.int32), met, time, "min")
     lots = jnp.sqrt(sample.hits) / -jnp.log(uniform(seed, 0, len(sample.hits)))
-    lots, chosen = jax.lax.top_k(lots * model.soft, sizes.points)
+    lots, chosen = jax.lax.top_k(lots * model.soft, sizes.final_points)
     # A register on trial has values that no episode has met, so each belief is given them all.
     width = jnp.where(model.trial < REGISTERS, at(size_of(model.registers), model.trial), 1)
     width = jnp.where(width <= _COPIES, width, 1)
-    source, copy = jnp.divmod(jnp.arange(sizes.points, dtype=jnp.int32), width)
-    distinct, chosen, real = (lots > 0).sum(), at(chosen, source), at(lots, source) > 0
+    source, copy = jnp.divmod(jnp.arange(sizes.final_points, dtype=jnp.int32), width)
+    room = jnp.maximum(final * (total - 2 * (depth < sizes.length).sum()), sizes.points)
+    distinct, chosen = (lots > 0).sum(), at(chosen, source)
+    real = (at(lots, source) > 0) & (np.arange(sizes.final_points) < room)
     first = at(met.ravel(), at(sample.position, chosen)) * real
     stride = at(_strides(sizes, model.registers), model.trial)
     copied = first + ((first // stride + copy) % width - first // stride % width) * stride
     depth = put(depth, copied, jnp.where(real, at(depth, first), sizes.length), "min")
     points = real.sum(dtype=jnp.int32)
     nodes, count = places(depth < sizes.length, total, points)
-    key = jnp.pad(copied * real, (0, total - sizes.points))
+    key = jnp.pad(copied * real, (0, total - sizes.final_points))
     key = put(key, nodes, jnp.arange(keys, dtype=jnp.int32), "set")
     node = at(jnp.append(nodes, total), met)
     belief = put(jnp.zeros((total, sizes.states)), (node, model.path.astype(jnp.int32)), 1.0)
     held = at(sample.belief, chosen) * real[:, None]
-    belief = put(belief.at[: sizes.points].add(held), at(nodes, copied), 1e-3 * held)
+    belief = put(belief.at[: sizes.final_points].add(held), at(nodes, copied), 1e-3 * held)
     taken = jnp.where(inside(steps), steps.actions, actions)[:, 1:]
     visits = put(jnp.zeros((total, actions)), (node[:, :-1], taken), 1.0)
 

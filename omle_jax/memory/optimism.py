@@ -47,6 +47,7 @@ class Aims(NamedTuple):
         high: What a branch pays that a row has not shown.
         caution: The standard errors that the fit's plan takes off each row's value.
         allowance: What near-greedy play may lose.
+        impatience: The share of pay that a plan loses by waiting a whole horizon.
     """
 
     beta: Any
@@ -55,6 +56,7 @@ class Aims(NamedTuple):
     high: Any
     caution: Any
     allowance: Any
+    impatience: Any
 
 
 class Plan(NamedTuple):
@@ -123,8 +125,8 @@ def planned(
     seed: Array,
 ) -> Plans:
     """The three plans of a round."""
-    beta, far, untried, high, caution, allowance = aims
-    gamma = world.discount * (1 - rules.impatience / world.horizon)
+    beta, far, untried, high, caution, allowance, impatience = aims
+    gamma = world.discount * (1 - impatience / jnp.maximum(world.horizon, 2 * impatience))
     lasting = jnp.minimum(jnp.ceil(6 / (1 - gamma)), MOST_SWEEPS).astype(jnp.int32)
     sweeps, support = jnp.minimum(world.horizon, lasting), jnp.maximum(graph.support.T, 0)
     errors = value_errors(

@@ -186,7 +186,7 @@ def decided(
     probs = jnp.where(sampled, _posterior_draw(model, seed), model.fit.probs)
     branches = branches_of(sizes, model._replace(fit=model.fit._replace(probs=probs)), steps)
     met = step_keys(sizes, model.registers, steps)
-    graph, points = graph_of(sizes, model, branches, steps, world, met, seed)
+    graph, points = graph_of(sizes, model, branches, steps, world, met, settings.last, seed)
 
     beta = jnp.where(jnp.isnan(settings.beta), 1 + 0.4 * jnp.log(count), settings.beta)
     beta, noise = beta * ~settings.last, uniform(seed, 6, 2)
@@ -202,6 +202,7 @@ def decided(
         scale.high + rules.margin,
         rules.caution * careful,
         rules.warmth / jnp.sqrt(count),
+        rules.impatience + memory.schedule.haste,
     )
     plans = optimism.planned(sizes, rules, model, branches, graph, world, aims, seed)
     returns = pay[:, 1:] @ world.discount ** np.arange(sizes.length - 1, dtype=np.float32)

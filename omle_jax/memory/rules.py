@@ -37,6 +37,8 @@ class Rules(NamedTuple):
         again: The chance that one that hopes for more is repeated.
         credit: What trials may lose in episode n, times √n.
         doubt: Rounds are short while returns fall this many deviations below their promise.
+        haste: What each such round adds to the impatience. A wrong model promises most for long
+            plans, such as waiting for luck that never comes.
     """
 
     matters: Any = -2.2
@@ -64,3 +66,4 @@ class Rules(NamedTuple):
     again: Any = 0.8
     credit: Any = 0.4
     doubt: Any = 0.3
+    haste: Any = 0.25

@@ -18,6 +18,7 @@ from omle_jax.memory.rules import Rules
 
 # A round's size as a share of the largest: a trial's or a doubtful round's, and an ordinary one's.
 _SHORT, _ORDINARY = 0.2, 0.6
+_TESTED, _MOST_HASTE = 5, 1.5  # the episodes that can show a promise false, and the limit of haste
 _FAINT, _HOPEFUL = 0.02, 0.05  # a hope that is not worth an episode, and one worth short rounds
 
 
@@ -33,6 +34,7 @@ class Schedule(NamedTuple):
         promise, tested: The last near-greedy policy's value, and its episodes.
         shortfall: By how much such episodes have lately fallen short.
         standing: The best plan's value in the last round without a trial.
+        haste: The impatience that plans have been given for falling short.
     """
 
     played: Any
@@ -46,13 +48,14 @@ class Schedule(NamedTuple):
     tested: Any
     shortfall: Any
     standing: Any
+    haste: Any
 
 
 def first_schedule() -> Schedule:
     """Before any episode."""
     none, zero, no = np.int32(0), np.float32(0), np.False_
     hopes = np.zeros(2, np.float32)
-    return Schedule(none, zero, no, no, hopes, EMPTY, no, zero, none, zero, zero)
+    return Schedule(none, zero, no, no, hopes, EMPTY, no, zero, none, zero, zero, zero)
 
 
 def drawn_kind(rules: Rules, old: Schedule, flat: Array, seed: Array) -> tuple[Array, Array]:
@@ -93,6 +96,7 @@ def scheduled(
     missed = old.promise - returns.mean(where=(age > 0) & (age <= old.tested))
     shortfall = jnp.where(old.tested > 0, 0.7 * old.shortfall + 0.3 * missed, old.shortfall)
     doubts = shortfall > rules.doubt * returns.std(where=(age > 0) & (age <= 100)) + 1e-3
+    haste = jnp.minimum(0.97 * old.haste + rules.haste * doubts, _MOST_HASTE)
     # While trials are cheap and hopeful, episodes are kept for them.
     short = tries | (~old.poor & (old.hopes.max() > _HOPEFUL))
     share = jnp.where(short, _SHORT, jnp.where(old.large, 1, _ORDINARY))
@@ -126,4 +130,5 @@ def scheduled(
         tested=counts[1],
         shortfall=shortfall,
         standing=standing,
+        haste=jnp.where(old.tested >= _TESTED, haste, old.haste),
     )

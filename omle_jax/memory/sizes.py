@@ -54,8 +54,13 @@ class Sizes(NamedTuple):
 
     @property
     def points(self) -> int:
-        """Beliefs from the episodes that are nodes of a plan."""
+        """Beliefs from the episodes that are nodes of a round's plan."""
         return max(128, 4 * self.states)
+
+    @property
+    def final_points(self) -> int:
+        """Those of the plan that is recommended, which is made only once."""
+        return min(4 * self.points, self.nodes // 2)
 
     @property
     def nodes(self) -> int:
