@@ -3,9 +3,9 @@
 The optimistic model maximises value - price * (loss of log-likelihood), where a row that was seen
 n times loses n times its divergence from the fit. The gradient of that vanishes where each row's
 logits have moved by its branches' values over price * n. So one backup takes the whole ascent for
-a row, and the price is adjusted until the loss is within β. In a far round, every row also has a
-branch that it has not yet shown, which pays more than any that it has. That hope is so large that
-it hides all others, so near rounds do without it.
+a row, and the price is adjusted until the loss is within β. Every row also has a branch that it
+has not yet shown. In a far round that pays more than any has. So large a hope hides all others, so
+in a near round it is only as good as the best that any action has shown at the same node.
 """
 
 from typing import Any, NamedTuple
@@ -41,8 +41,7 @@ class Aims(NamedTuple):
 
     Attributes:
         beta: The radius. With 0 no plan is optimistic.
-        far: Whether to hope for branches that a row has not shown, or not under the value that a
-            register on trial now has.
+        far: Whether the round is a far one.
         untried: What a step pays, in the fit, from a row that was never tried.
         high: What a branch pays that a row has not shown.
         caution: The standard errors that the fit's plan takes off each row's value.
@@ -147,11 +146,11 @@ def planned(
     # grants that only for one on trial, or it would doubt every row under every value.
     on_trial = model.trial < REGISTERS
     counts = jnp.where(on_trial | ~far, jnp.minimum(support, graph.visits.T + 0.2), support)
-    tries = jnp.where(on_trial & far & (counts < 1), counts, tries)
+    tries = jnp.where(~far | (on_trial & (counts < 1)), counts, tries)
     allowed = at(world.allowed, graph.links.key % sizes.symbols).T
     unseen, ends = rate / (rate + tries + 0.3), branches.slots > branches.rewards * branches.symbols
     task = _Task(
-        graph, allowed, counts + 0.3, unseen * far, caution / jnp.sqrt(support + 1), errors,
+        graph, allowed, counts + 0.3, unseen, caution / jnp.sqrt(support + 1), errors,
         untried, high, far, far | ~on_trial, ends, world.horizon, sweeps, gamma,
     )  # fmt: skip
     blind = allowed / allowed.sum(0, keepdims=True).clip(1)
@@ -273,10 +272,14 @@ def _backed_up(
                     square + chance * worth**2,
                 )
 
-            top = jnp.where(task.far, unshown, -left - 1) + 0 * unseen
-            sums = top, unseen, unseen * unshown, 0 * unseen, 0 * unseen
-            top, mass, gain, plain, square = jax.lax.fori_loop(0, links.slots, add, sums)
-            mean = gain / (mass + 1e-30)
+            sums = 0 * unseen - left - 1, *[0 * unseen] * 4
+            shown, mass, gain, plain, square = jax.lax.fori_loop(0, links.slots, add, sums)
+            best = jnp.where(allowed & ~blind, shown, -left - 1).max(0, keepdims=True)
+            further = jnp.where(task.far, unshown, best)
+            top = jnp.maximum(shown, further)
+            kept, weight = jnp.exp(tilt * (shown - top)), unseen * jnp.exp(tilt * (further - top))
+            mass = mass * kept + weight
+            mean = (gain * kept + weight * further) / (mass + 1e-30)
             # Below this tilt the difference is rounding.
             divergence = (tilt > 1e-2) * jnp.maximum(tilt * (mean - top) - jnp.log(mass + 1e-30), 0)
             cautious = plain - caution * jnp.sqrt(jnp.maximum(square - plain**2 * 1.00001, 0))
