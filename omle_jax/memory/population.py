@@ -136,6 +136,7 @@ def refit(
     outgrown = roots(sizes, edges, old.members.sees[SOFT]).sum() > sizes.soft_cells
     grown = steps.episodes >= jnp.where(effort.settled, _GROWN**2, _GROWN) * old.refitted
     due = (grown | effort.thorough) & plain
+    keeps = effort.settled & ~due
     sometimes = plain & ~effort.settled & (hashed(seed, 9) % 4 == 0)
     starts = jnp.where(due, rules.starts + 2 * effort.thorough, hidden & sometimes)
     wanted = [due | ~hidden | outgrown, due | (~hidden & sometimes), due | (hidden & plain)]
@@ -171,6 +172,7 @@ def refit(
             ~plain,
             effort.near,
             effort.again,
+            keeps,
         )
         cells, of = root_cells(sizes, edges, steps, sees)
         cells, of, found = searched(search, cells, of, member.registers, member.spare, salt)
@@ -209,6 +211,7 @@ def refit(
         worse |= fit.likelihood < best.fit.likelihood - free / 2 + rules.explains
         worse &= soft & ~best.soft
         better = (fit.evidence > best.fit.evidence) & ~worse
+        better |= keeps & (kind == old.leader) & (fit.evidence > -jnp.inf)
         leads = wins & (better | (best.fit.evidence == -jnp.inf))
         now = Population(
             jax.tree.map(lambda all_, own: all_.at[kind].set(own), now.members, member),

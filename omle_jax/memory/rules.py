@@ -36,7 +36,8 @@ class Rules(NamedTuple):
         skip: A trial is dropped if it hopes for less than this share of what trials usually do.
         again: The chance that one that hopes for more is repeated.
         credit: What trials may lose in episode n, times √n.
-        doubt: Rounds are short while returns fall this many deviations below their promise.
+        doubt: The deviations of the return that make a difference notable. Rounds are short while
+            returns fall so far below their promise, and a trial that promises so much is played.
         haste: What each such round adds to the impatience. A wrong model promises most for long
             plans, such as waiting for luck that never comes.
     """

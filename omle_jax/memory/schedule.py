@@ -35,6 +35,7 @@ class Schedule(NamedTuple):
         shortfall: By how much such episodes have lately fallen short.
         standing: The best plan's value in the last round without a trial.
         haste: The impatience that plans have been given for falling short.
+        pays: Whether the trial that is to be repeated promises more than `standing`.
     """
 
     played: Any
@@ -49,13 +50,14 @@ class Schedule(NamedTuple):
     shortfall: Any
     standing: Any
     haste: Any
+    pays: Any
 
 
 def first_schedule() -> Schedule:
     """Before any episode."""
     none, zero, no = np.int32(0), np.float32(0), np.False_
     hopes = np.zeros(2, np.float32)
-    return Schedule(none, zero, no, no, hopes, EMPTY, no, zero, none, zero, zero, zero)
+    return Schedule(none, zero, no, no, hopes, EMPTY, no, zero, none, zero, zero, zero, no)
 
 
 def drawn_kind(rules: Rules, old: Schedule, flat: Array, seed: Array) -> tuple[Array, Array]:
@@ -63,8 +65,9 @@ def drawn_kind(rules: Rules, old: Schedule, flat: Array, seed: Array) -> tuple[A
 
     While all pay is `flat`, trials cost nothing, and only what was never shown can do better.
     """
-    often = jnp.where(flat & (old.hopes[1] > _HOPEFUL), rules.trials**0.25, rules.trials)
-    trial = uniform(seed, 1) < often * jnp.where(old.poor, 0.3, 1)
+    free = old.pays | (flat & (old.hopes[1] > _HOPEFUL))
+    often = jnp.where(free, rules.trials**0.25, rules.trials * jnp.where(old.poor, 0.3, 1))
+    trial = uniform(seed, 1) < often
     share = jnp.where(trial & (old.hopes[0] < _FAINT), jnp.sqrt(rules.far), rules.far)
     far = flat | (uniform(seed, 9) < share)
     return trial, jnp.where(trial & (size_of(old.again) > 1), old.far, far)
@@ -95,7 +98,8 @@ def scheduled(
     (tries, far, register), age = trial, count - np.arange(len(returns), dtype=np.int32)
     missed = old.promise - returns.mean(where=(age > 0) & (age <= old.tested))
     shortfall = jnp.where(old.tested > 0, 0.7 * old.shortfall + 0.3 * missed, old.shortfall)
-    doubts = shortfall > rules.doubt * returns.std(where=(age > 0) & (age <= 100)) + 1e-3
+    notable = rules.doubt * returns.std(where=(age > 0) & (age <= 100)) + 1e-3
+    doubts = shortfall > notable
     haste = jnp.minimum(0.97 * old.haste + rules.haste * doubts, _MOST_HASTE)
     # While trials are cheap and hopeful, episodes are kept for them.
     short = tries | (~old.poor & (old.hopes.max() > _HOPEFUL))
@@ -113,22 +117,27 @@ def scheduled(
     bold = hoping * jnp.clip(jnp.ceil(jnp.minimum(hope / loss, 2 / (hope + 1e-3) ** 2)), 1, size)
     usual = old.hopes[far * 1]
     worthy = hope >= jnp.maximum(rules.skip * usual, _FAINT)
-    bold = jnp.where(tries, worthy * jnp.minimum(bold, jnp.floor(old.credit / loss)), bold)
-    counts = jnp.stack([bold, ~tries * (size - bold)]).astype(jnp.int32)
-    pays = (gain > _FAINT) & (loss < 1e-6)
-    again = uniform(seed, 8) < jnp.where(pays, rules.again**0.2, rules.again * (hope >= usual))
-    again &= bold > 0
     # Any round would seek the rows that were never tried, so a trial does not pay for that.
-    spent = tries * bold * loss * jnp.maximum(1 - plans.optimistic.blind, 0)
+    cost = loss * jnp.maximum(1 - plans.optimistic.blind, 1e-3)
+    bold = jnp.where(tries, worthy * jnp.minimum(bold, jnp.floor(old.credit / cost)), bold)
+    # A trial whose plain plan promises more is played until an episode belies that.
+    pays = tries & (gain > jnp.maximum(notable, _HOPEFUL))
+    counts = jnp.stack([bold, (~tries | pays) * (size - bold)]).astype(jnp.int32)
+    borne_out = returns.sum(where=age == 1) >= standing + gain / 2
+    repeats = jnp.where(
+        pays, jnp.where(borne_out, rules.again**0.125, 0.5), rules.again * (hope >= usual)
+    )
+    again = (uniform(seed, 8) < repeats) & counts.any()
     return counts, old._replace(
-        credit=jnp.maximum(old.credit - spent, 0),
-        poor=jnp.where(tries, old.credit < loss * size, old.poor),
+        credit=jnp.maximum(old.credit - tries * bold * cost, 0),
+        poor=jnp.where(tries, old.credit < cost * size, old.poor),
         hopes=old.hopes.at[far * 1].add(0.2 * tries * (hope - usual)),
         again=jnp.where(tries, jnp.where(again, register, EMPTY), old.again),
         far=jnp.where(tries, far, old.far),
         promise=plans.greedy.promised,
-        tested=counts[1],
+        tested=counts[1] * ~tries,
         shortfall=shortfall,
         standing=standing,
+        pays=jnp.where(tries, pays & again, old.pays),
         haste=jnp.where(old.tested >= _TESTED, haste, old.haste),
     )

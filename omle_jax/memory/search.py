@@ -34,6 +34,7 @@ from omle_jax.memory.steps import REWARD, SEEN, UNUSED, Steps, World, before, ed
 # Candidates in a batch, all their values together, and the uncertain outcomes that they are scored
 # on.
 _CANDIDATES, _VALUES, _OUTCOMES = 16, 256, 1024
+_TENURE = 5.0  # nats
 _BLOCK = 64  # outcomes
 
 
@@ -61,6 +62,7 @@ class Search(NamedTuple):
         tries: Whether to put on trial a register that has not earned its place.
         near: Whether that trial is a near one, for which cues are preferred.
         again: The one to try, unless it is empty.
+        keeps: Whether the registers stay as they are, and only their splits are found again.
     """
 
     sizes: Sizes
@@ -75,6 +77,7 @@ class Search(NamedTuple):
     tries: Array
     near: Array
     again: Register
+    keeps: Array
 
 
 class _Residue(NamedTuple):
@@ -133,6 +136,7 @@ def searched(
             fits = 2 * product * later * size_of(candidates) <= _most_values(search)
             keeps = (fits | (size_of(candidates) <= size_of(current))) & (paid > paid[0] / 2 - 5)
             merits = jnp.where(last | keeps | (paid > paid[0] + 10), merits, -jnp.inf)
+            merits = jnp.where(search.keeps & (np.arange(_CANDIDATES) > 0), -jnp.inf, merits)
             lots = novelty - ~fresh * 1.0 - jnp.log(-jnp.log(uniform(salt, 7, _CANDIDATES)))
             lots = (lots + 2.0 * (search.near & cue)).at[2].add(repeats * 100.0)
             best, trial = (
@@ -145,7 +149,9 @@ def searched(
         last, nothing = size_of(current) == 1, _Best(current, -jnp.inf, jnp.zeros(_OUTCOMES))
         batches = jnp.where(last, search.batches, 2 - search.tries)
         best, trial = jax.lax.fori_loop(0, batches, batch, (nothing, nothing))
-        earned = (best.merit > 0) & (index < REGISTERS - 1)
+        # A draw of the soft states makes merit uncertain, so a register keeps its place on less.
+        earned = best.merit > jnp.where(search.soft & ~last, -_TENURE, 0)
+        earned = jnp.where(search.keeps, ~last, earned & (index < REGISTERS - 1))
         on_trial = last & search.tries & ~earned
         register = jnp.where(on_trial, trial.register, best.register)
         # A near trial splits every uncertain reward, so what a value earns steers the next plan.
@@ -170,7 +176,7 @@ def searched(
             jnp.where(accepted, with_it, jnp.where(slot >= index, later, found.registers)),
             jnp.where(earned, jnp.where(displaced, current, found.spare), best.register),
             jnp.where(on_trial, index, found.trial),
-            found.gain + jnp.where(earned, best.merit, 0),
+            found.gain + jnp.where(earned, jnp.maximum(best.merit, -_TENURE), 0),
         )
         of = in_chunks(steps.episodes * accepted, sizes.chunk, descend, of)
         tried, product = jnp.where(last, REGISTERS, tried + 1), product * values**accepted
