@@ -35,6 +35,7 @@ from omle_jax.memory.tables import Matrix, complete_likelihood, layout_of, score
 
 _GROWN = 1.3  # all members are refitted when the episodes have grown so much
 _HANDICAP = 2.0  # nats, for soft states and again for registers beside them
+_SETBACK = 10.0  # nats that a revision of the registers may lose
 # Effort: the steps that a search for a register and the exact iterations of a fit may read, and
 # those beyond which half as many variations are tried.
 _SEARCHED, _FITTED, _MUCH = 80_000, 40_000, 10_000
@@ -45,12 +46,18 @@ _SHARP, _OTHER_SIGHT, _SOFT, _NEW_START, _BOTH = 0, 1, 2, 3, 7
 
 
 class Member(NamedTuple):
-    """What is kept of a model. `sees` says which channels depend on the last symbol."""
+    """What is kept of a model.
+
+    Attributes:
+        sees: Which channels depend on the last symbol.
+        gain: The part of the evidence that the registers add.
+    """
 
     sees: Int[AnyArray, " 2"]
     registers: Register
     spare: Register
     evidence: Any
+    gain: Any
 
 
 class Population(NamedTuple):
@@ -115,7 +122,7 @@ def first_population(sizes: Sizes) -> Population:
     """Before any episode."""
     members = Member(
         np.array([[1, 1], [0, 0], [0, 0]], np.int32), np.tile(EMPTY, (3, REGISTERS, 1, 1)),
-        np.tile(EMPTY, (3, 1, 1)), np.full(3, -np.inf, np.float32),
+        np.tile(EMPTY, (3, 1, 1)), np.full(3, -np.inf, np.float32), np.zeros(3, np.float32),
     )  # fmt: skip
     zero = np.int32(0)
     return Population(members, np.zeros((sizes.episodes, sizes.length), np.int16), zero, zero, zero)
@@ -144,7 +151,9 @@ def refit(
     promising = sometimes & (size_of(old.members.registers[BOTH, 0]) > 1)
     wanted += [due | (old.leader == BOTH) | (hidden & (effort.trial | promising))]
 
-    def job(index: Array, now: Population, best: Model) -> tuple[Population, Model]:
+    def job(carry: tuple) -> tuple:
+        done, undone, now, best = carry
+        index = order[done]
         soft, salt = index >= _SOFT, hashed(seed, index + 100)
         noise, kind = uniform(salt, 0, 3), soft.astype(jnp.int32) + (index == _BOTH)
         member = take(now.members, kind)
@@ -159,20 +168,9 @@ def refit(
 
         batches = jnp.clip(_SEARCHED / amount, 2, 5) * (1 + effort.thorough)
         batches = jnp.where(kind == SOFT, 0, jnp.where(soft & plain, 2, batches.astype(jnp.int32)))
+        trial = ~plain, effort.near, effort.again
         search = Search(
-            sizes,
-            rules,
-            steps,
-            world,
-            edges,
-            soft,
-            path,
-            covered,
-            batches,
-            ~plain,
-            effort.near,
-            effort.again,
-            keeps,
+            sizes, rules, steps, world, edges, soft, path, covered, batches, *trial, keeps | undone
         )
         cells, of = root_cells(sizes, edges, steps, sees)
         cells, of, found = searched(search, cells, of, member.registers, member.spare, salt)
@@ -198,11 +196,16 @@ def refit(
 
         fit, path, beliefs = jax.lax.cond(soft, with_states, without)
         fit = fit._replace(evidence=fit.evidence - handicap)
-        wins = (index == _SHARP) | (index == _SOFT) | (index == _BOTH)
-        wins |= fit.evidence > member.evidence
         on_trial = (np.arange(REGISTERS) == found.trial)[:, None, None]
         registers = jnp.where(on_trial, EMPTY[None], found.registers)
-        member = choose(wins, Member(sees, registers, found.spare, fit.evidence), member)
+        # Registers are revised one by one, so a change can cost the later ones more than it gains.
+        # The job is then done again without it.
+        revised = ((index == _SHARP) | (index == _BOTH)) & (registers != member.registers).any()
+        undo = revised & ~undone & (found.gain < 0.99 * member.gain - _SETBACK)
+        wins = (index == _SHARP) | (index == _SOFT) | (index == _BOTH)
+        wins = (wins | (fit.evidence > member.evidence)) & ~undo
+        new = Member(sees, registers, found.spare, fit.evidence, found.gain)
+        member = choose(wins, new, member)
         # No gain on the observations makes up for rewards that the registers alone predict better.
         worse = beliefs.paid < 1.2 * best.beliefs.paid - rules.veto
         # Nor does a smaller Occam penalty alone, since trials among sharp states explore best.
@@ -220,12 +223,13 @@ def refit(
             jnp.where(leads & plain, kind, now.leader),
         )
         model = Model(soft, sees, found.registers, found.trial, cells, of, fit, path, beliefs)
-        return now, choose(leads, model, best)
+        return done + ~undo, undo, now, choose(leads, model, best)
 
     order, jobs = places(jnp.stack(wanted), len(wanted))
     order = put(jnp.zeros(len(wanted), jnp.int32), order, jnp.arange(len(wanted)), "set")
-    start = old._replace(refitted=jnp.where(due, steps.episodes, old.refitted)), blank_model(sizes)
-    return jax.lax.fori_loop(0, jobs, lambda done, carry: job(order[done], *carry), start)
+    now = old._replace(refitted=jnp.where(due, steps.episodes, old.refitted))
+    start = jnp.int32(0), np.False_, now, blank_model(sizes)
+    return jax.lax.while_loop(lambda carry: carry[0] < jobs, job, start)[2:]
 
 
 def _fitted(search: Search, cells: Cells, of: Array, start: tuple, thorough: Any, seed: Any) -> Fit:
