@@ -174,7 +174,7 @@ def refit(
         )
         cells, of = root_cells(sizes, edges, steps, sees)
         cells, of, found = searched(search, cells, of, member.registers, member.spare, salt)
-        handicap = kind * _HANDICAP - found.gain
+        handicap, stays = kind * _HANDICAP - found.gain, keeps & (kind == old.leader)
 
         def with_states() -> tuple:
             variations = jnp.where(fresh | due, rules.variations, ~effort.settled)
@@ -185,7 +185,7 @@ def refit(
             start = fresh, size.astype(jnp.int32), tries * (cells.used <= sizes.soft_cells), due
             fit = _fitted(search, cells, of, start, effort.thorough, salt)
             rival = jnp.where(kind == SOFT, member.evidence, best.fit.evidence)
-            read = steps.episodes * ((index == _SOFT) | (fit.evidence - handicap > rival))
+            read = steps.episodes * ((index == _SOFT) | stays | (fit.evidence - handicap > rival))
             return fit, *soft_memory.sampled_path(
                 sizes, fit.probs, found.registers, steps, of, read, salt
             )
@@ -214,7 +214,7 @@ def refit(
         worse |= fit.likelihood < best.fit.likelihood - free / 2 + rules.explains
         worse &= soft & ~best.soft
         better = (fit.evidence > best.fit.evidence) & ~worse
-        better |= keeps & (kind == old.leader) & (fit.evidence > -jnp.inf)
+        better |= stays & (fit.evidence > -jnp.inf)
         leads = wins & (better | (best.fit.evidence == -jnp.inf))
         now = Population(
             jax.tree.map(lambda all_, own: all_.at[kind].set(own), now.members, member),
