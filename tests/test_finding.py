@@ -13,6 +13,7 @@ import omle_jax as om
 from omle_jax.base.arrays import replaced
 from omle_jax.base.compilation import quick_jit
 from omle_jax.learners import finding
+from omle_jax.memory.registers import cues
 from omle_jax.storage.states import decode_state, encode_state
 
 KEY = jax.random.key(0)
@@ -118,6 +119,53 @@ def test_only_optimism_finds_the_far_reward():
 
     assert value(om.OMLE()) == pytest.approx(2)
     assert value(om.OMLE(beta=0)) == pytest.approx(14 * 0.0625)
+
+
+def with_a_sign_behind():
+    """A corridor of cells that look alike. Only a sign at its other end tells which exit pays."""
+    cell, moves, paid = np.arange(5), np.zeros((4, 11, 11)), np.zeros((4, 11))
+    for goal, state in enumerate([cell, cell + 5]):
+        moves[0, state, state[np.maximum(cell - 1, 0)]] = 1
+        moves[1, state, state[np.minimum(cell + 1, 4)]] = 1
+        moves[2:, state, np.append(state[:-1], 10)] = 1
+        paid[2:, state[-1]] = [1, -1] if goal else [-1, 1]
+    moves[:, 10, 10], shown = 1, np.eye(5)[[0, 2, 2, 2, 3, 1, 2, 2, 2, 3, 4]]
+    first = np.isin(np.arange(11), [2, 7]) / 2
+    return om.POMDP(first, moves, shown, horizon=9, hidden_reward=paid, terminal=[10])
+
+
+def test_a_sign_that_lies_off_the_way_is_read():
+    run = om.learn(with_a_sign_behind(), om.OMLE(), episodes=150, key=KEY)
+    assert run.value == pytest.approx(1)
+
+
+def test_a_recommendation_keeps_the_registers_and_a_round_undoes_a_loss():
+    learner = om.learners.Greedy()
+    state = learner.propose(given(learner, chain(3), 30))[1]
+    population, useless = state.memory.population, cues(np.ones((1, 6), int), np.eye(1, 6) > 0)[0]
+    registers = population.members.registers.copy()
+    registers[0, 0] = useless
+
+    def kept(last, gain):
+        members = population.members._replace(registers=registers, gain=np.float32([gain, 0, 0]))
+        memory = state.memory._replace(population=population._replace(members=members))
+        after = finding._round(learner, replaced(state, memory=memory), last)[1].memory
+        return (after.population.members.registers[0, 0] == useless).all()
+
+    assert kept(last=True, gain=0) and kept(last=False, gain=100) and not kept(last=False, gain=0)
+
+
+def test_a_recommendation_has_more_beliefs_and_they_follow_any_symbol():
+    moves, shown = np.full((2, 3, 3), 0.05) + 0.85 * np.eye(3), 0.04 + 0.26 * np.eye(3).repeat(3, 1)
+    shown /= shown.sum(1, keepdims=True)
+    model = om.POMDP(np.ones(3) / 3, moves, shown, horizon=15, hidden_reward=np.zeros((2, 3)))
+    learner = om.learners.Greedy()
+    state = learner.propose(given(learner, model, 300))[1]
+    usual, final = (finding._round(learner, state, last)[0] for last in (False, True))
+    assert final.decision.links.used > 2 * usual.decision.links.used
+    links, symbols = final.decision.links, final.sizes.symbols
+    seen, reached = links.seen[0, 0, : links.used], links.successor[0, 0, : links.used]
+    assert (links.key[reached] % symbols != seen).any()
 
 
 def test_an_untried_action_is_sought_though_every_step_there_pays_the_least():

@@ -11,10 +11,12 @@ from scipy.special import gammaln
 
 import omle_jax as om
 from omle_jax.learners.reward_bins import MOST_REWARDS, reward_bins
-from omle_jax.memory import registers as sharp, states, symbols
+from omle_jax.memory import registers as sharp, schedule, states, symbols
 from omle_jax.memory.arrays import log_gamma, log_rising, uniform
 from omle_jax.memory.contexts import root_cells
 from omle_jax.memory.folding import folded
+from omle_jax.memory.optimism import Plan, Plans
+from omle_jax.memory.rules import Rules
 from omle_jax.memory.sizes import REWARDS, Sizes, sizes_for
 from omle_jax.memory.steps import Log, first_vocabulary, read
 from omle_jax.memory.tables import estimated, layout_of, split_tables
@@ -68,6 +70,40 @@ def test_registers_hold_what_their_rules_say():
     assert flag == [0, 0, 0, 1, 1, 1, 1, 1] and order == [0, 0, 0, 1, 1, 2, 2, 2]
     assert streak == [0, 1, 2, 0, 1, 2, 2, 0]
     assert shifted == [3 * a + b for a, b in itertools.pairwise([0, *seen[0]])]
+
+
+def test_a_cue_holds_the_last_of_its_symbols():
+    seen = np.array([[0, 4, 1, 0, 2, 3, 4]])
+    cue = sharp.cues(np.arange(6)[None], np.isin(np.arange(6), [2, 4])[None])
+    held = sharp.remembered(cue, sharp.words_of(np.roll(seen, 1), 0, seen, 0, False))
+    assert held.ravel().tolist() == [0, 2, 2, 2, 1, 1, 2] and sharp.size_of(cue) == 3
+
+
+@jax.jit
+def scheduled(old, trial, promised, earned):
+    """After 100 episodes that each earned the same, with a plan that hopes for nothing more."""
+    plan, returns = Plan(0, promised, promised, promised, 0, 0), jnp.full(128, earned)
+    kind, plans = (trial, False, register(2, 0, sharp.EMPTY[0])), Plans(0, plan, 0, plan)
+    return schedule.scheduled(Rules(), old, plans, kind, returns, 100, 50, True, np.uint32(1))
+
+
+def test_plans_grow_impatient_only_while_they_fall_short():
+    def haste(old, earned, rounds):
+        for _ in range(rounds):
+            old = scheduled(old, False, 1.0, earned)[1]
+        return old
+
+    assert haste(schedule.first_schedule(), 1.0, 5).haste == 0
+    hasty = haste(schedule.first_schedule(), 0.5, 5)
+    assert hasty.haste > 0.5 > haste(hasty, 1.0, 80).haste
+
+
+def test_a_trial_is_played_without_credit_if_it_promises_more_than_the_standing_plan():
+    old = scheduled(schedule.first_schedule(), False, 0.5, 0.5)[1]
+    counts, after = scheduled(old, True, 1.0, 1.0)
+    assert counts.sum() == 10 and after.pays and sharp.size_of(after.again) == 2
+    counts, after = scheduled(old, True, 0.5, 0.5)
+    assert counts.sum() == 0 and not after.pays
 
 
 def test_a_far_reward_gets_a_bin_though_all_are_taken():

@@ -52,7 +52,7 @@ def prices_of(task: Task) -> Any:
     xp = namespace(task.reward)
     if task.reward is None or task.reward.ndim > 1:
         return np.zeros(len(task.spaces.observations) + 1)
-    return xp.pad(xp.ravel(task.reward), (0, 1))
+    return xp.pad(task.reward, (0, 1))
 
 
 def world_of(task: Task, sizes: Sizes, parts: Int[np.ndarray, "Y P"], prices: Any) -> World:
