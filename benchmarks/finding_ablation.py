@@ -30,7 +30,7 @@ CHANGES = {
     "nothing": (None, list(PROBLEMS)),
     "matters": (0, EXITS), "size_cost": (0, EXITS), "effect": (0, EXITS), "novelty": (0, EXITS),
     "cues": (0, EXITS), "trials": (0, EXITS), "far": (1, EXITS),
-    "skip": (0, EXITS), "again": (0, EXITS),
+    "skip": (0, EXITS), "again": (0, EXITS), "proof": (0, EXITS),
     "explains": (-1e9, EXITS), "mix": (0, EXITS), "untried": (0, EXITS), "margin": (0, EXITS),
     "credit": (1e3, TIGER), "veto": (1e9, TIGER), "warmth": (1e-6, TIGER),
     "caution": (0, TIGER), "errors": (0, TIGER), "occam": (1, TIGER),

@@ -25,7 +25,7 @@ from omle_jax.memory.arrays import (
     uniform,
 )
 from omle_jax.memory.contexts import Cells, root_cells, roots
-from omle_jax.memory.registers import EMPTY, Register, size_of
+from omle_jax.memory.registers import EMPTY, Proven, Register, size_of
 from omle_jax.memory.rules import Rules
 from omle_jax.memory.search import Search, searched
 from omle_jax.memory.sizes import REGISTERS, Sizes
@@ -116,6 +116,7 @@ class Effort(NamedTuple):
     trial: Any
     near: Any
     again: Register
+    proven: Proven
 
 
 def first_population(sizes: Sizes) -> Population:
@@ -148,7 +149,8 @@ def refit(
     starts = jnp.where(due, rules.starts + 2 * effort.thorough, hidden & sometimes)
     wanted = [due | ~hidden | outgrown, due | (~hidden & sometimes), due | (hidden & plain)]
     wanted += [starts > done for done in range(_BOTH - _NEW_START)]
-    promising = sometimes & (size_of(old.members.registers[BOTH, 0]) > 1)
+    first = old.members.registers[BOTH, 0]
+    promising = (sometimes | (first == effort.proven.register).all()) & (size_of(first) > 1)
     wanted += [due | (old.leader == BOTH) | (hidden & (effort.trial | promising))]
 
     def job(carry: tuple) -> tuple:
@@ -168,7 +170,7 @@ def refit(
 
         batches = jnp.clip(_SEARCHED / amount, 2, 5) * (1 + effort.thorough)
         batches = jnp.where(kind == SOFT, 0, jnp.where(soft & plain, 2, batches.astype(jnp.int32)))
-        trial = ~plain, effort.near, effort.again
+        trial = ~plain, effort.near, effort.again, effort.proven
         search = Search(
             sizes, rules, steps, world, edges, soft, path, covered, batches, *trial, keeps | undone
         )

@@ -5,7 +5,7 @@ the rule needs, the value becomes `times * value + plus + reads * field`. Flags,
 streaks, latches and shift registers are all values of that one array.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,16 @@ _EVENTS = (
     (0.42, 0, 0, 1, 0), (0.28, 1, 1, 0, 0), (0.08, 1, 1, 1, 0), (0.07, 0, 1, 0, 0),
     (0.05, 0, 0, 0, 1), (0.05, 1, 0, 0, 0), (0.05, 0, 1, 1, 0),
 )  # fmt: skip
+
+
+class Proven(NamedTuple):
+    """A register whose trial paid, and the nats that this is worth to it.
+
+    A policy that uses a register well seldom fails, so its episodes tell little for the register.
+    """
+
+    register: Register
+    nats: Any
 
 
 def size_of(registers: Register) -> Array:

@@ -166,7 +166,9 @@ def refitted(
     thorough = ((refitted < marks) & (marks <= steps.episodes)).any() & ~settings.last
     thorough |= settings.thorough
     trial &= (settings.beta != 0) & ~settings.last & ~thorough & (refitted > 0)
-    effort = Effort(thorough, settings.last & ~thorough, trial, trial & ~far, schedule.again)
+    effort = Effort(
+        thorough, settings.last & ~thorough, trial, trial & ~far, schedule.again, schedule.proven
+    )
     seed = hashed(memory.seed, 2)
     population, model = refit(
         sizes, rules, steps, world, vocabulary.edges, memory.population, effort, seed

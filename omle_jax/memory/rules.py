@@ -35,6 +35,7 @@ class Rules(NamedTuple):
             hope only that memory tells which of its known outcomes will come.
         skip: A trial is dropped if it hopes for less than this share of what trials usually do.
         again: The chance that one that hopes for more is repeated.
+        proof: The most nats that a register gets for a trial that keeps paying.
         credit: What trials may lose in episode n, times √n.
         doubt: The deviations of the return that make a difference notable. Rounds are short while
             returns fall so far below their promise, and a trial that promises so much is played.
@@ -65,6 +66,7 @@ class Rules(NamedTuple):
     far: Any = 0.5
     skip: Any = 0.5
     again: Any = 0.8
+    proof: Any = 20.0
     credit: Any = 0.4
     doubt: Any = 0.3
     haste: Any = 0.25

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from omle_jax.base.arrays import choose
 from omle_jax.memory.arrays import uniform
 from omle_jax.memory.optimism import Plans
-from omle_jax.memory.registers import EMPTY, Register, size_of
+from omle_jax.memory.registers import EMPTY, Proven, Register, size_of
 from omle_jax.memory.rules import Rules
 
 # A round's size as a share of the largest: a trial's or a doubtful round's, and an ordinary one's.
@@ -36,6 +37,8 @@ class Schedule(NamedTuple):
         standing: The best plan's value in the last round without a trial.
         haste: The impatience that plans have been given for falling short.
         pays: Whether the trial that is to be repeated promises more than `standing`.
+        streak: Its episodes that bore that out, less three for each that did not.
+        proven: The register that has had the longest streak.
     """
 
     played: Any
@@ -51,13 +54,31 @@ class Schedule(NamedTuple):
     standing: Any
     haste: Any
     pays: Any
+    streak: Any
+    proven: Proven
 
 
 def first_schedule() -> Schedule:
     """Before any episode."""
     none, zero, no = np.int32(0), np.float32(0), np.False_
     hopes = np.zeros(2, np.float32)
-    return Schedule(none, zero, no, no, hopes, EMPTY, no, zero, none, zero, zero, zero, no)
+    return Schedule(
+        none,
+        zero,
+        no,
+        no,
+        hopes,
+        EMPTY,
+        no,
+        zero,
+        none,
+        zero,
+        zero,
+        zero,
+        no,
+        zero,
+        Proven(EMPTY, zero),
+    )
 
 
 def drawn_kind(rules: Rules, old: Schedule, flat: Array, seed: Array) -> tuple[Array, Array]:
@@ -128,6 +149,8 @@ def scheduled(
         pays, jnp.where(borne_out, rules.again**0.125, 0.5), rules.again * (hope >= usual)
     )
     again = (uniform(seed, 8) < repeats) & counts.any()
+    streak = old.pays * pays * jnp.clip(old.streak + 4 * borne_out - 3, 0, rules.proof)
+    proven = choose(streak > old.proven.nats, Proven(register, streak), old.proven)
     return counts, old._replace(
         credit=jnp.maximum(old.credit - tries * bold * cost, 0),
         poor=jnp.where(tries, old.credit < cost * size, old.poor),
@@ -138,6 +161,8 @@ def scheduled(
         tested=counts[1] * ~tries,
         shortfall=shortfall,
         standing=standing,
+        streak=jnp.where(tries, streak, old.streak),
+        proven=proven,
         pays=jnp.where(tries, pays & again, old.pays),
         haste=jnp.where(old.tested >= _TESTED, haste, old.haste),
     )

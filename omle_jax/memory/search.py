@@ -77,6 +77,7 @@ class Search(NamedTuple):
     tries: Array
     near: Array
     again: Register
+    proven: sharp.Proven
     keeps: Array
 
 
@@ -129,7 +130,14 @@ def searched(
             candidates = candidates.at[0].set(kept[0].register).at[1].set(other)
             repeats = (done == 0) & last & (size_of(search.again) > 1)
             candidates = candidates.at[2].set(jnp.where(repeats, search.again, candidates[2]))
+            proven = search.proven.register
+            offered = (done == 0) & last & (search.proven.nats > 0)
+            candidates = candidates.at[3].set(jnp.where(offered, proven, candidates[3]))
             odds, merits, novelty = _scored(search, residue, of, candidates, product, cells.used)
+            placed = (found.registers == proven[None]).all((1, 2)) & (np.arange(REGISTERS) < index)
+            merits += search.proven.nats * (
+                (candidates == proven[None]).all((1, 2)) & ~placed.any()
+            )
             # What tells of the rewards is not lost, nor crowded out, for what tells of the symbols.
             paid = (at(cells.channel, residue.context) == REWARD) @ jnp.maximum(odds, 0)
             later = jnp.prod(size_of(found.registers), where=np.arange(REGISTERS) > index)
