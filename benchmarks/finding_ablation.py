@@ -36,7 +36,7 @@ CHANGES = {
     "caution": (0, TIGER), "errors": (0, TIGER), "occam": (1, TIGER),
     "sharing": (1, ALIASED), "momentum": (0, ALIASED), "starts": (0, ALIASED),
     "variations": (0, ALIASED), "impatience": (1e-3, ALIASED), "doubt": (1e9, ALIASED),
-    "haste": (0, ALIASED),
+    "haste": (0, ALIASED), "persistence": (0, ALIASED), "stray": (0, ALIASED),
 }  # fmt: skip
 
 

@@ -214,8 +214,10 @@ def decided(
     )  # fmt: skip
 
     allowed = world.allowed[graph.links.key % sizes.symbols]
-    blind = settings.epsilon * allowed / allowed.sum(1, keepdims=True).clip(1)
-    probs = jnp.stack([plans.optimistic.probs.T, (1 - settings.epsilon) * plans.warm.T + blind])
+    blind = allowed / allowed.sum(1, keepdims=True).clip(1)
+    stray = rules.stray * jnp.maximum(1 - 2 / counts[0], 0) / jnp.clip(world.horizon, 4, 100)
+    probs = jnp.stack([plans.optimistic.probs.T, plans.warm.T])
+    probs += jnp.stack([stray, settings.epsilon])[:, None, None] * (blind[None] - probs)
     # A model that does not see the last symbol has no need of it in its states.
     key = jnp.where(model.sees.any(), met, met - met % sizes.symbols)
     states = jnp.where(going(steps), key * sizes.states + model.path, -1)

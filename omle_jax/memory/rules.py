@@ -36,6 +36,9 @@ class Rules(NamedTuple):
         skip: A trial is dropped if it hopes for less than this share of what trials usually do.
         again: The chance that one that hopes for more is repeated.
         proof: The most nats that a register gets for a trial that keeps paying.
+        persistence: The least share of a round that a full hope gets in episode n, times √n.
+        stray: The uniform actions in an episode of a long optimistic round, whose episodes would
+            otherwise all show the same.
         credit: What trials may lose in episode n, times √n.
         doubt: The deviations of the return that make a difference notable. Rounds are short while
             returns fall so far below their promise, and a trial that promises so much is played.
@@ -67,6 +70,8 @@ class Rules(NamedTuple):
     skip: Any = 0.5
     again: Any = 0.8
     proof: Any = 20.0
+    persistence: Any = 3.0
+    stray: Any = 1.0
     credit: Any = 0.4
     doubt: Any = 0.3
     haste: Any = 0.25

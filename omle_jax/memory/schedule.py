@@ -135,7 +135,10 @@ def scheduled(
     loss = jnp.maximum(plans.greedy.earned - gain - plans.optimistic.earned, 1e-9)
 
     # Optimism gets the episodes that would refute it, or that its hope is worth, if fewer.
-    bold = hoping * jnp.clip(jnp.ceil(jnp.minimum(hope / loss, 2 / (hope + 1e-3) ** 2)), 1, size)
+    bold = jnp.ceil(jnp.minimum(hope / loss, 2 / (hope + 1e-3) ** 2))
+    # A hope can outlast them, if the model takes different states for one.
+    least = jnp.floor(rules.persistence * hope * size / jnp.sqrt(count + 100))
+    bold = hoping * jnp.clip(jnp.maximum(bold, least), 1, size)
     usual = old.hopes[far * 1]
     worthy = hope >= jnp.maximum(rules.skip * usual, _FAINT)
     # Any round would seek the rows that were never tried, so a trial does not pay for that.
