@@ -117,16 +117,11 @@ def graph_of(
     met: Int[Array, "E L"],
     final: Array,
     seed: Array,
-) -> tuple[Graph, Array]:
-    """The graph, and how many of its nodes are beliefs from the episodes.
-
-    `met` is `step_keys`. A `final` graph has more beliefs.
-    """
+) -> Graph:
+    """The model's graph. `met` is `step_keys`, and a `final` graph has more beliefs."""
     total, actions, symbols, cells = sizes.nodes, sizes.actions, sizes.symbols, model.cells
-    graph, points, distinct = _first_nodes(sizes, model, steps, met, final, seed)
-    pool = jnp.where(
-        np.arange(sizes.final_points) < points, graph.links.key[: sizes.final_points], -1
-    )
+    graph, points = _first_nodes(sizes, model, steps, met, final, seed)
+    pool = jnp.where(np.arange(total) < points, graph.links.key, -1)[: sizes.final_points]
     roots, width = jnp.sqrt(graph.belief), size_of(model.registers)
     by_row = jnp.full(2 * symbols * (actions + 1), sizes.cells, jnp.int32)
     by_row = put(by_row, cells.row, cells.context, "set").reshape(2, symbols, actions + 1)
@@ -227,9 +222,8 @@ def graph_of(
     )
     starts = summed_by((steps.lengths > 0) / steps.episodes, at(opening, steps.seen[:, 0]), total)
     visits = at(graph.visits, at(links.nodes, links.key))
-    return graph._replace(
-        links=links._replace(slots=branches.slots, opening=opening), visits=visits, starts=starts
-    ), distinct
+    links = links._replace(slots=branches.slots, opening=opening)
+    return graph._replace(links=links, visits=visits, starts=starts)
 
 
 def _strides(sizes: Sizes, registers: Register) -> Array:
@@ -243,9 +237,9 @@ def _key(sizes: Sizes, registers: Register, symbol: Array, values: Array) -> Arr
 
 def _first_nodes(
     sizes: Sizes, model: Model, steps: Steps, met: Array, final: Array, seed: Array
-) -> tuple[Graph, Array, Array]:
-    """A graph of the beliefs and keys that the episodes went through, not yet linked, with the
-    number of its beliefs and that of the distinct ones."""
+) -> tuple[Graph, Array]:
+    """A graph of the beliefs and keys that the episodes went through, not yet linked, and how many
+    of its nodes are beliefs."""
     total, actions, keys, sample = (
         sizes.nodes,
         sizes.actions,
@@ -254,18 +248,8 @@ def _first_nodes(
     )
     time = np.arange(sizes.length, dtype=np.int32)[None]
     depth = put(jnp.full(keys, sizes.length, jnp.int32), met, time, "min")
-    lots = jnp.sqrt(sample.hits) / -jnp.log(uniform(seed, 0, len(sample.hits)))
-    lots, chosen = jax.lax.top_k(lots * model.soft, sizes.final_points)
-    # A register on trial has values that no episode has met, so each belief is given them all.
-    width = jnp.where(model.trial < REGISTERS, at(size_of(model.registers), model.trial), 1)
-    width = jnp.where(width <= _COPIES, width, 1)
-    source, copy = jnp.divmod(jnp.arange(sizes.final_points, dtype=jnp.int32), width)
     room = jnp.maximum(final * (total - 2 * (depth < sizes.length).sum()), sizes.points)
-    distinct, chosen = (lots > 0).sum(), at(chosen, source)
-    real = (at(lots, source) > 0) & (np.arange(sizes.final_points) < room)
-    first = at(met.ravel(), at(sample.position, chosen)) * real
-    stride = at(_strides(sizes, model.registers), model.trial)
-    copied = first + ((first // stride + copy) % width - first // stride % width) * stride
+    chosen, real, first, copied = _drawn_beliefs(sizes, model, met, room, seed)
     depth = put(depth, copied, jnp.where(real, at(depth, first), sizes.length), "min")
     points = real.sum(dtype=jnp.int32)
     nodes, count = places(depth < sizes.length, total, points)
@@ -290,7 +274,26 @@ def _first_nodes(
         jnp.full((total, actions, 2), sizes.cells, jnp.int32), 0 * visits, visits,
         by_slot, by_slot, jnp.zeros(total),
     )  # fmt: skip
-    return graph, points, distinct
+    return graph, points
+
+
+def _drawn_beliefs(
+    sizes: Sizes, model: Model, met: Array, room: Array, seed: Array
+) -> tuple[Array, Array, Array, Array]:
+    """For each node of a belief: its bucket in the sample, whether it is in use, the key that it
+    was held under, and the key that it is given."""
+    sample, node = model.beliefs, jnp.arange(sizes.final_points, dtype=jnp.int32)
+    lots = jnp.sqrt(sample.hits) / -jnp.log(uniform(seed, 0, len(sample.hits)))
+    lots, chosen = jax.lax.top_k(lots * model.soft, sizes.final_points)
+    # A register on trial has values that no episode has met, so each belief is given them all.
+    width = jnp.where(model.trial < REGISTERS, at(size_of(model.registers), model.trial), 1)
+    width = jnp.where(width <= _COPIES, width, 1)
+    source, copy = jnp.divmod(node, width)
+    chosen, real = at(chosen, source), (at(lots, source) > 0) & (node < room)
+    key = at(met.ravel(), at(sample.position, chosen)) * real
+    stride = at(_strides(sizes, model.registers), model.trial)
+    value = key // stride % width
+    return chosen, real, key, key + ((value + copy) % width - value) * stride
 
 
 def _with_keys(graph: Graph, key: Array, wanted: Array, belief: Array, depth: Array) -> Graph:

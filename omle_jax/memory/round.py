@@ -45,7 +45,7 @@ from omle_jax.memory.steps import (
 # The shares of a run after which the search is thorough. At its end, a new model could promise what
 # no episode is left to refute.
 _THOROUGH = np.array([0.65, 0.8], np.float32)
-_LARGE = 64  # beliefs in a graph
+_LARGE = 64  # distinct beliefs
 
 
 class Memory(NamedTuple):
@@ -188,7 +188,7 @@ def decided(
     probs = jnp.where(sampled, _posterior_draw(model, seed), model.fit.probs)
     branches = branches_of(sizes, model._replace(fit=model.fit._replace(probs=probs)), steps)
     met = step_keys(sizes, model.registers, steps)
-    graph, points = graph_of(sizes, model, branches, steps, world, met, settings.last, seed)
+    graph = graph_of(sizes, model, branches, steps, world, met, settings.last, seed)
 
     beta = jnp.where(jnp.isnan(settings.beta), 1 + 0.4 * jnp.log(count), settings.beta)
     beta, noise = beta * ~settings.last, uniform(seed, 6, 2)
@@ -223,7 +223,8 @@ def decided(
     states = jnp.where(going(steps), key * sizes.states + model.path, -1)
     metrics = _metrics(sizes, fitted, plans, key, aims.high) | {"beta": beta}
     reads = model.soft | reads_rewards(model.registers)
-    memory = memory._replace(schedule=schedule._replace(large=points > _LARGE))
+    large = model.soft & ((model.beliefs.hits > 0).sum() > _LARGE)
+    memory = memory._replace(schedule=schedule._replace(large=large))
     return Decision(graph.links, probs, plans.best, counts, reads, states, metrics), memory
 
 

@@ -60,25 +60,11 @@ class Schedule(NamedTuple):
 
 def first_schedule() -> Schedule:
     """Before any episode."""
-    none, zero, no = np.int32(0), np.float32(0), np.False_
-    hopes = np.zeros(2, np.float32)
-    return Schedule(
-        none,
-        zero,
-        no,
-        no,
-        hopes,
-        EMPTY,
-        no,
-        zero,
-        none,
-        zero,
-        zero,
-        zero,
-        no,
-        zero,
-        Proven(EMPTY, zero),
-    )
+    count, zero, no = np.int32(0), np.float32(0), np.False_
+    return Schedule._make([zero] * len(Schedule._fields))._replace(
+        played=count, poor=no, large=no, hopes=np.zeros(2, np.float32), again=EMPTY, far=no,
+        tested=count, pays=no, proven=Proven(EMPTY, zero),
+    )  # fmt: skip
 
 
 def drawn_kind(rules: Rules, old: Schedule, flat: Array, seed: Array) -> tuple[Array, Array]:

@@ -62,6 +62,7 @@ class Search(NamedTuple):
         tries: Whether to put on trial a register that has not earned its place.
         near: Whether that trial is a near one, for which cues are preferred.
         again: The one to try, unless it is empty.
+        proven: One that is always a candidate, and starts with some merit.
         keeps: Whether the registers stay as they are, and only their splits are found again.
     """
 
@@ -135,15 +136,13 @@ def searched(
             candidates = candidates.at[3].set(jnp.where(offered, proven, candidates[3]))
             odds, merits, novelty = _scored(search, residue, of, candidates, product, cells.used)
             placed = (found.registers == proven[None]).all((1, 2)) & (np.arange(REGISTERS) < index)
-            merits += search.proven.nats * (
-                (candidates == proven[None]).all((1, 2)) & ~placed.any()
-            )
+            merits += search.proven.nats * ~placed.any() * (candidates == proven[None]).all((1, 2))
             # What tells of the rewards is not lost, nor crowded out, for what tells of the symbols.
             paid = (at(cells.channel, residue.context) == REWARD) @ jnp.maximum(odds, 0)
             later = jnp.prod(size_of(found.registers), where=np.arange(REGISTERS) > index)
             fits = 2 * product * later * size_of(candidates) <= _most_values(search)
-            keeps = (fits | (size_of(candidates) <= size_of(current))) & (paid > paid[0] / 2 - 5)
-            merits = jnp.where(last | keeps | (paid > paid[0] + 10), merits, -jnp.inf)
+            sound = (fits | (size_of(candidates) <= size_of(current))) & (paid > paid[0] / 2 - 5)
+            merits = jnp.where(last | sound | (paid > paid[0] + 10), merits, -jnp.inf)
             merits = jnp.where(search.keeps & (np.arange(_CANDIDATES) > 0), -jnp.inf, merits)
             lots = novelty - ~fresh * 1.0 - jnp.log(-jnp.log(uniform(salt, 7, _CANDIDATES)))
             lots = (lots + 2.0 * (search.near & cue)).at[2].add(repeats * 100.0)
