@@ -10,9 +10,10 @@ import pytest
 from scipy.special import gammaln
 
 import omle_jax as om
+from omle_jax.families.base import log_gamma
 from omle_jax.learners.reward_bins import MOST_REWARDS, reward_bins
 from omle_jax.memory import registers as sharp, schedule, states, symbols
-from omle_jax.memory.arrays import log_gamma, log_rising, uniform
+from omle_jax.memory.arrays import log_rising, uniform
 from omle_jax.memory.contexts import root_cells
 from omle_jax.memory.folding import folded
 from omle_jax.memory.optimism import Plan, Plans

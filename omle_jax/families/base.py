@@ -226,7 +226,7 @@ class Family(eqx.Module):
         counts = jnp.where(free, counts, 0)
         counts, prior = (jnp.append(part, totals(part), 1) for part in (counts, prior))
         prior = jnp.where(prior > 0, prior, 1)
-        terms = _log_gamma(counts + prior) - _log_gamma(prior)
+        terms = log_gamma(counts + prior) - log_gamma(prior)
         return totals(terms[:, :-1])[:, 0] - terms[:, -1]
 
 
@@ -247,7 +247,7 @@ def gamma(shape: Array, uniform: Float[Array, "2 ..."]) -> Array:
     return raised * cube**3 * (jnp.exp(jnp.log(uniform[1]) / jnp.maximum(shape, TINY)) + 1e-6)
 
 
-def _log_gamma(x: Array) -> Array:
+def log_gamma(x: Array) -> Array:
     """ln Γ(x) for x > 0, by Stirling's series at x + 3. JAX's own takes long to compile and run."""
     z = x + 3
     series = (z - 0.5) * jnp.log(z) - z + 0.9189385332 + (1 - 1 / (30 * z * z)) / (12 * z)

@@ -77,13 +77,6 @@ def uniform(seed: Array, salt: Any, *shape: int) -> Array:
     return ((hashed(hashed(seed, salt), counter) >> 9).astype(jnp.float32) + 0.5) / 2**23
 
 
-def log_gamma(x: Array) -> Array:
-    """ln Γ(x), by Stirling's series two steps on."""
-    z = x + 2
-    series = (z - 0.5) * jnp.log(z) - z + (1 - 1 / (30 * z * z)) / (12 * z)
-    return series + math.log(2 * math.pi) / 2 - jnp.log(x * (x + 1))
-
-
 def log_rising(prior: Any, counts: Array) -> Array:
     """ln Γ(prior + counts) - ln Γ(prior).
 

@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from omle_jax.base.arrays import AnyArray, choose, take
+from omle_jax.families.base import log_gamma
 from omle_jax.memory import states as soft_memory
 from omle_jax.memory.arrays import (
     TINY,
     hashed,
     in_chunks,
-    log_gamma,
     places,
     put,
     rows,

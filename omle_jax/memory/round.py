@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from omle_jax.base.arrays import AnyArray
+from omle_jax.families.base import gamma
 from omle_jax.memory import optimism, schedule as schedules
 from omle_jax.memory.arrays import TINY, hashed, put, uniform
 from omle_jax.memory.branches import branches_of
@@ -250,10 +251,6 @@ def _metrics(sizes: Sizes, fitted: Fitted, plans: optimism.Plans, key: Array, hi
 
 
 def _posterior_draw(model: Model, seed: Array) -> Array:
-    """Gamma variates whose rows, once scaled, are Dirichlet: Wilson and Hilferty's approximation
-    for a shape one larger, brought down by a power of a uniform number."""
+    """Gamma variates, whose rows are Dirichlet once scaled."""
     shape = model.fit.counts + model.fit.probs + TINY
-    noise = uniform(seed, 7, 2, *shape.shape)
-    normal, ninth = (noise[0] ** 0.135 - (1 - noise[0]) ** 0.135) / 0.1975, 1 / (9 * shape + 9)
-    larger = (shape + 1) * (1 - ninth + normal * jnp.sqrt(ninth)).clip(1e-3) ** 3
-    return larger * noise[1] ** (1 / shape) + 1e-6 * model.fit.probs
+    return (model.fit.probs > 0) * gamma(shape, uniform(seed, 7, 2, *shape.shape))
