@@ -85,7 +85,8 @@ def scheduled(old, trial, promised, earned):
     """After 100 episodes that each earned the same, with a plan that hopes for nothing more."""
     plan, returns = Plan(0, promised, promised, promised, 0, 0), jnp.full(128, earned)
     kind, plans = (trial, False, register(2, 0, sharp.EMPTY[0])), Plans(0, plan, 0, plan)
-    return schedule.scheduled(Rules(), old, plans, kind, returns, 100, 50, True, np.uint32(1))
+    seed = np.uint32(1)
+    return schedule.scheduled(Rules(), old, plans, kind, returns, 100, 50, True, seed)[::2]
 
 
 def test_plans_grow_impatient_only_while_they_fall_short():

@@ -209,14 +209,14 @@ def decided(
     )
     plans = optimism.planned(sizes, rules, model, branches, graph, world, aims, seed)
     returns = pay[:, 1:] @ world.discount ** np.arange(sizes.length - 1, dtype=np.float32)
-    counts, schedule = schedules.scheduled(
+    counts, stray, schedule = schedules.scheduled(
         rules, memory.schedule, plans, (trial, far, model.registers[model.trial]), returns,
         steps.episodes, settings.growth * settings.played, beta > 0, seed,
     )  # fmt: skip
 
     allowed = world.allowed[graph.links.key % sizes.symbols]
     blind = allowed / allowed.sum(1, keepdims=True).clip(1)
-    stray = rules.stray * jnp.maximum(1 - 2 / counts[0], 0) / jnp.clip(world.horizon, 4, 100)
+    stray /= jnp.clip(world.horizon, 4, 100)
     probs = jnp.stack([plans.optimistic.probs.T, plans.warm.T])
     probs += jnp.stack([stray, settings.epsilon])[:, None, None] * (blind[None] - probs)
     # A model that does not see the last symbol has no need of it in its states.

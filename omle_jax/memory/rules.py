@@ -13,6 +13,8 @@ class Rules(NamedTuple):
         novelty: The weight, in a register's claim to a trial, of values that are untested.
         cues: The share of a near trial's candidates that hold what chance last showed. Other
             searches draw a quarter as many.
+        tenure: The nats an episode that a register has beside soft states, once it has a place and
+            tells of a reward. Playing it well takes away the failures that would speak for it.
         sharing: The counts that a soft state's row borrows from its other rows during a fit.
         momentum: Whether a fit has any.
         starts: New starts for the soft states whenever all members are refitted.
@@ -37,8 +39,7 @@ class Rules(NamedTuple):
         again: The chance that one that hopes for more is repeated.
         proof: The most nats that a register gets for a trial that keeps paying.
         persistence: The least share of a round that a full hope gets in episode n, times √n.
-        stray: The uniform actions in an episode of a long optimistic round, whose episodes would
-            otherwise all show the same.
+        stray: The uniform actions in each of those episodes, which would otherwise all be alike.
         credit: What trials may lose in episode n, times √n.
         doubt: The deviations of the return that make a difference notable. Rounds are short while
             returns fall so far below their promise, and a trial that promises so much is played.
@@ -51,6 +52,7 @@ class Rules(NamedTuple):
     effect: Any = 0.1
     novelty: Any = 2.0
     cues: Any = 0.6
+    tenure: Any = 0.02
     sharing: Any = 10.0
     momentum: Any = 1.0
     starts: Any = 1.0

@@ -96,8 +96,9 @@ def scheduled(
     most: Array,
     hoping: Array,
     seed: Array,
-) -> tuple[Int[Array, " 2"], Schedule]:
-    """The episodes of the optimistic and of the near-greedy policy, at `most` together.
+) -> tuple[Int[Array, " 2"], Array, Schedule]:
+    """The episodes of the optimistic and of the near-greedy policy, at `most` together,
+    and the uniform actions that each of the first should have.
 
     `trial` says whether this is one, whether a far one, and of what. `returns` are scaled, and the
     first `count` are real.
@@ -140,18 +141,23 @@ def scheduled(
     again = (uniform(seed, 8) < repeats) & counts.any()
     streak = old.pays * pays * jnp.clip(old.streak + 4 * borne_out - 3, 0, rules.proof)
     proven = choose(streak > old.proven.nats, Proven(register, streak), old.proven)
-    return counts, old._replace(
-        credit=jnp.maximum(old.credit - tries * bold * cost, 0),
-        poor=jnp.where(tries, old.credit < cost * size, old.poor),
-        hopes=old.hopes.at[far * 1].add(0.2 * tries * (hope - usual)),
-        again=jnp.where(tries, jnp.where(again, register, EMPTY), old.again),
-        far=jnp.where(tries, far, old.far),
-        promise=plans.greedy.promised,
-        tested=counts[1] * ~tries,
-        shortfall=shortfall,
-        standing=standing,
-        streak=jnp.where(tries, streak, old.streak),
-        proven=proven,
-        pays=jnp.where(tries, pays & again, old.pays),
-        haste=jnp.where(old.tested >= _TESTED, haste, old.haste),
+    stray = rules.stray * jnp.clip((least - 2) / jnp.maximum(bold, 1), 0, 1)
+    return (
+        counts,
+        stray,
+        old._replace(
+            credit=jnp.maximum(old.credit - tries * bold * cost, 0),
+            poor=jnp.where(tries, old.credit < cost * size, old.poor),
+            hopes=old.hopes.at[far * 1].add(0.2 * tries * (hope - usual)),
+            again=jnp.where(tries, jnp.where(again, register, EMPTY), old.again),
+            far=jnp.where(tries, far, old.far),
+            promise=plans.greedy.promised,
+            tested=counts[1] * ~tries,
+            shortfall=shortfall,
+            standing=standing,
+            streak=jnp.where(tries, streak, old.streak),
+            proven=proven,
+            pays=jnp.where(tries, pays & again, old.pays),
+            haste=jnp.where(old.tested >= _TESTED, haste, old.haste),
+        ),
     )

@@ -34,7 +34,7 @@ from omle_jax.memory.steps import REWARD, SEEN, UNUSED, Steps, World, before, ed
 # Candidates in a batch, all their values together, and the uncertain outcomes that they are scored
 # on.
 _CANDIDATES, _VALUES, _OUTCOMES = 16, 256, 1024
-_TENURE = 5.0  # nats
+_SLACK = 5.0  # nats
 _BLOCK = 64  # outcomes
 
 
@@ -157,13 +157,15 @@ def searched(
         batches = jnp.where(last, search.batches, 2 - search.tries)
         best, trial = jax.lax.fori_loop(0, batches, batch, (nothing, nothing))
         # A draw of the soft states makes merit uncertain, so a register keeps its place on less.
-        earned = best.merit > jnp.where(search.soft & ~last, -_TENURE, 0)
+        held, paying = search.soft & ~last, at(cells.channel, residue.context) == REWARD
+        steers = held & (paying & (best.odds > 0)).any()
+        merit = best.merit + steers * search.rules.tenure * steps.episodes
+        earned = merit > jnp.where(held, -_SLACK, 0)
         earned = jnp.where(search.keeps, ~last, earned & (index < REGISTERS - 1))
         on_trial = last & search.tries & ~earned
         register = jnp.where(on_trial, trial.register, best.register)
         # A near trial splits every uncertain reward, so what a value earns steers the next plan.
-        paid = (at(cells.channel, residue.context) == REWARD) & search.near
-        odds = jnp.where(on_trial, trial.odds + 1 + 1e3 * paid, best.odds)
+        odds = jnp.where(on_trial, trial.odds + 1 + 1e3 * (paying & search.near), best.odds)
         accepted, values = earned | on_trial, size_of(register)
         matters = (residue.group == np.arange(_OUTCOMES)) & (odds > 0) & accepted
         contexts = put(jnp.zeros(sizes.cells, bool), residue.context, matters, "max")
@@ -183,7 +185,7 @@ def searched(
             jnp.where(accepted, with_it, jnp.where(slot >= index, later, found.registers)),
             jnp.where(earned, jnp.where(displaced, current, found.spare), best.register),
             jnp.where(on_trial, index, found.trial),
-            found.gain + jnp.where(earned, jnp.maximum(best.merit, -_TENURE), 0),
+            found.gain + jnp.where(earned, jnp.maximum(merit, -_SLACK), 0),
         )
         of = in_chunks(steps.episodes * accepted, sizes.chunk, descend, of)
         tried, product = jnp.where(last, REGISTERS, tried + 1), product * values**accepted
