@@ -2,7 +2,8 @@
 
     python benchmarks/finding_ablation.py
 
-Runs are appended to OUT/finding_ablation.jsonl and are not repeated. It prints the table.
+Runs are appended to OUT/finding_ablation.jsonl and are not repeated. The table goes to
+OUT/finding_ablation.md.
 """
 
 import argparse
@@ -70,7 +71,8 @@ def main():
                 found = done[problem, rule] = [regret(problem, rule, value, s) for s in seeds]
                 records.append(raw, {"problem": problem, "without": rule, "regret": found})
             rows[-1].append(ablation.summary(done[problem, rule]) if problem in problems else "")
-    print(records.table(["Without", *PROBLEMS], rows))
+    print(table := records.table(["Without", *PROBLEMS], rows))
+    (options.out / "finding_ablation.md").write_text(table + "\n")
 
 
 if __name__ == "__main__":
