@@ -33,8 +33,8 @@ class Rules(NamedTuple):
         mix: The share of uniform actions where a row is all but unknown.
         warmth: What near-greedy play may lose in episode n, times √n.
         trials: The share of rounds that are trials, while they are cheap.
-        far: The share of rounds that hope for outcomes that a row has never shown. The near ones
-            hope only that memory tells which of its known outcomes will come.
+        far: The share of rounds that hope for outcomes better than any shown. The near ones
+            hope only that memory tells when the best known outcome will come.
         skip: A trial is dropped if it hopes for less than this share of what trials usually do.
         again: The chance that one that hopes for more is repeated.
         proof: The most nats that a register gets for a trial that keeps paying.
