@@ -43,8 +43,8 @@ class Rules(NamedTuple):
         credit: What trials may lose in episode n, times √n.
         doubt: The deviations of the return that make a difference notable. Rounds are short while
             returns fall so far below their promise, and a trial that promises so much is played.
-        haste: What each such round adds to the impatience. A wrong model promises most for long
-            plans, such as waiting for luck that never comes.
+        haste: What a round that falls so short adds to the impatience. A wrong model promises most
+            for long plans, such as waiting for luck that never comes.
     """
 
     matters: Any = -2.2

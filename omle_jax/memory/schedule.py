@@ -131,7 +131,7 @@ def scheduled(
     # Any round would seek the rows that were never tried, so a trial does not pay for that.
     cost = loss * jnp.maximum(1 - plans.optimistic.blind, 1e-3)
     bold = jnp.where(tries, worthy * jnp.minimum(bold, jnp.floor(old.credit / cost)), bold)
-    # A trial whose plain plan promises more is played until an episode belies that.
+    # A trial whose plain plan promises more is played, and seldom dropped while that holds.
     pays = tries & (gain > jnp.maximum(notable, _HOPEFUL))
     counts = jnp.stack([bold, (~tries | pays) * (size - bold)]).astype(jnp.int32)
     borne_out = returns.sum(where=age == 1) >= standing + gain / 2
@@ -142,22 +142,19 @@ def scheduled(
     streak = old.pays * pays * jnp.clip(old.streak + 4 * borne_out - 3, 0, rules.proof)
     proven = choose(streak > old.proven.nats, Proven(register, streak), old.proven)
     stray = rules.stray * jnp.clip((least - 2) / jnp.maximum(bold, 1), 0, 1)
-    return (
-        counts,
-        stray,
-        old._replace(
-            credit=jnp.maximum(old.credit - tries * bold * cost, 0),
-            poor=jnp.where(tries, old.credit < cost * size, old.poor),
-            hopes=old.hopes.at[far * 1].add(0.2 * tries * (hope - usual)),
-            again=jnp.where(tries, jnp.where(again, register, EMPTY), old.again),
-            far=jnp.where(tries, far, old.far),
-            promise=plans.greedy.promised,
-            tested=counts[1] * ~tries,
-            shortfall=shortfall,
-            standing=standing,
-            streak=jnp.where(tries, streak, old.streak),
-            proven=proven,
-            pays=jnp.where(tries, pays & again, old.pays),
-            haste=jnp.where(old.tested >= _TESTED, haste, old.haste),
-        ),
+    new = old._replace(
+        credit=jnp.maximum(old.credit - tries * bold * cost, 0),
+        poor=jnp.where(tries, old.credit < cost * size, old.poor),
+        hopes=old.hopes.at[far * 1].add(0.2 * tries * (hope - usual)),
+        again=jnp.where(tries, jnp.where(again, register, EMPTY), old.again),
+        far=jnp.where(tries, far, old.far),
+        promise=plans.greedy.promised,
+        tested=counts[1] * ~tries,
+        shortfall=shortfall,
+        standing=standing,
+        streak=jnp.where(tries, streak, old.streak),
+        proven=proven,
+        pays=jnp.where(tries, pays & again, old.pays),
+        haste=jnp.where(old.tested >= _TESTED, haste, old.haste),
     )
+    return counts, stray, new
