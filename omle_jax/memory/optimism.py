@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from omle_jax.base.arrays import choose
+from omle_jax.memory import clock
 from omle_jax.memory.arrays import at, in_chunks, put, rows, uniform, with_rows
 from omle_jax.memory.branches import Branches
 from omle_jax.memory.errors import value_errors
@@ -29,8 +30,8 @@ MOST_SWEEPS = 256
 _SETTLED = 1e-4  # a difference between sweeps
 _PLAUSIBLE = 0.03  # the least chance of a branch that a near round hopes for
 _BLOCK = 128  # nodes
-# The passes, in order: the fit, the same with nodes timed by when it reaches them, two that set
-# the temperature of near-greedy play, and then one for each price.
+# The passes, in order: the fit; the same with a clock or, failing room for one, with nodes timed by
+# when it reaches them; two that set the temperature of near-greedy play; and one for each price.
 _FIT, _RETIMED, _WARM, _WARMER, _PRICES = -3, -2, -1, 0, 4
 
 ByAction = Float[Array, "A N"]
@@ -59,7 +60,7 @@ class Aims(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A stationary policy, with its values in scaled pay.
+    """A policy, with its values in scaled pay.
 
     Attributes:
         value: In the model that it was made for.
@@ -78,12 +79,14 @@ class Plan(NamedTuple):
 
 
 class Plans(NamedTuple):
-    """The best action in the fit, with its plan; near-greedy play; and the optimistic plan."""
+    """The best action in the fit, with its plan; near-greedy play; the optimistic plan; and the
+    stride of their clock."""
 
     best: Int[Array, " N"]
     greedy: Plan
     warm: ByAction
     optimistic: Plan
+    stride: Any
 
 
 class _Task(NamedTuple):
@@ -111,6 +114,7 @@ class _Task(NamedTuple):
     horizon: Any
     sweeps: Any
     gamma: Any
+    stride: Any
 
 
 def planned(
@@ -149,17 +153,24 @@ def planned(
     tries = jnp.where(~far | (on_trial & (counts < 1)), counts, tries)
     allowed = at(world.allowed, graph.links.key % sizes.symbols).T
     unseen, ends = rate / (rate + tries + 0.3), branches.slots > branches.rewards * branches.symbols
+    room = clock.stride_of(graph.links, world.horizon, _BLOCK) * (sweeps == world.horizon)
+    step, node = clock.originals(graph.links, room)
+    allowed, never, counts, errors = (
+        at(own.T, node).T for own in (allowed, graph.support.T < 0, counts + 0.3, errors)
+    )
     task = _Task(
-        graph, allowed, counts + 0.3, unseen, caution / jnp.sqrt(support + 1), errors,
-        untried, high, far, far | ~on_trial, ends, world.horizon, sweeps, gamma,
+        graph, allowed, counts, unseen, caution / jnp.sqrt(support + 1), errors,
+        untried, high, far, far | ~on_trial, ends, world.horizon, sweeps, gamma, 0,
     )  # fmt: skip
-    blind = allowed / allowed.sum(0, keepdims=True).clip(1)
+    errors *= (step + 1 < world.horizon)[None]
+    blind, probing = allowed / allowed.sum(0, keepdims=True).clip(1), far & on_trial
 
     def one_pass(carry: tuple) -> tuple:
         index, price, tops, depth, warmth, plans = carry
         hoping, warming = index > _WARMER, (index == _WARM) | (index == _WARMER)
+        own = task._replace(stride=jnp.where(index == _RETIMED, room, plans.stride))
         quality, divergence, value, new_tops = _backed_up(
-            rules, task._replace(sweeps=sweeps * ~warming), hoping, price, tops, depth
+            rules, own._replace(sweeps=sweeps * ~warming), hoping, price, tops, depth
         )
         quality = jnp.where(
             warming, plans.warm, quality - quality.max(0, keepdims=True).clip(-1e30)
@@ -168,11 +179,14 @@ def planned(
         probs = jnp.exp(quality / (1e-6 + hoping * hope + warming * warmth))
         probs /= probs.sum(0, keepdims=True).clip(1e-9)
         # Where a row is all but unknown, so is what follows it, and some actions are uniform.
-        unknown = hoping & task.curious & ((graph.support.T < 0) | (far & (task.counts < 1)))
+        unknown = never | (far & (counts < 1)) | (probing & (divergence > 0.1))
+        unknown &= hoping & task.curious
         probs += rules.mix * (probs * unknown).sum(0, keepdims=True) * (blind - probs)
-        reached, timed, earned, promised = _played(task, probs, world.discount)
+        reached, timed, earned, promised = _played(own, probs, world.discount)
         used = reached[None] * probs
-        gap = (task.counts * divergence * jnp.minimum(used, 1)).sum()
+        # A row that hides an outcome under some value would show it at once, so in a far trial
+        # each further visit is charged too.
+        gap = (counts * divergence * jnp.where(probing, used, jnp.minimum(used, 1))).sum()
         value += price * gap
         error = (used * errors).sum()
         plan = Plan(
@@ -181,12 +195,15 @@ def planned(
             earned + error,
             promised + error,
             gap,
-            (used * (graph.support.T < 0)).sum(),
+            (used * never).sum(),
         )
 
-        retimed = (index == _FIT) | ((index == _RETIMED) & (plan.earned > plans.greedy.earned))
+        retimed = (index == _FIT) | (
+            (index == _RETIMED)
+            & (plan.earned > plans.greedy.earned + jnp.where(room > 0, rules.clock, 0))
+        )
         bolder = (index == _FIT) | (hoping & (gap <= beta) & (value > plans.optimistic.value))
-        fit = choose(retimed, Plans(quality.argmax(0), plan, quality, plan), plans)
+        fit = choose(retimed, Plans(quality.argmax(0), plan, quality, plan, own.stride), plans)
         plans = fit._replace(optimistic=choose(bolder, plan, plans.optimistic))
         mean = jnp.where(reached > 1e-4, jnp.round(timed / (reached + 1e-9)), 0).astype(jnp.int32)
         depth = jnp.maximum(graph.depth, mean * ((index == _FIT) & ~on_trial))
@@ -196,14 +213,14 @@ def planned(
             hoping, jnp.clip(gap / (0.8 * beta), 0.1, 10) ** (0.6 / jnp.sqrt(index)), 1
         )
         # A trial has no near-greedy play, and no need of further prices once one has served.
-        index = jnp.where(on_trial & (index == _FIT), _WARMER, index)
+        index = jnp.where(on_trial & (index == _FIT + (room > 0)), _WARMER, index)
         index = jnp.where(hoping & (gap <= beta) & (gap >= 0.4 * beta), _PRICES, index)
         return index + 1, price, jnp.where(hoping | warming, tops, new_tops), depth, warmth, plans
 
     zero = jnp.zeros(())
     nothing = Plan(0 * errors, zero, zero, zero, zero, zero)
     price = 0.5 / jnp.maximum(beta, 1e-3) * jnp.exp(2 * uniform(seed, 5) - 1)
-    plans = Plans(0 * graph.depth, nothing, 0 * errors, nothing)
+    plans = Plans(0 * graph.depth, nothing, 0 * errors, nothing, jnp.int32(0))
     start = (
         jnp.int32(_FIT),
         price,
@@ -232,6 +249,7 @@ def _backed_up(
     def sweep(carry: tuple) -> tuple:
         done, _, _, *state = carry
         values, left = state[0], series(gamma, done + 1.0)
+        copy = task.stride * (task.horizon - 1 - done)
         unshown = jnp.maximum(task.high + gamma * tops[done], 0)
         # To the optimist a row that was never tried comes before all others.
         hoped = jnp.maximum(unshown, task.high * left) + rules.untried * task.sweeps
@@ -247,11 +265,12 @@ def _backed_up(
                 never,
                 task.caution,
                 depth,
-                *state[1:],
+                live,
             )
-            tilt, unseen, errors, allowed, blind, caution, steps, *old = rows(
+            tilt, unseen, errors, allowed, blind, caution, steps, real = rows(
                 own, start, _BLOCK, -1
             )
+            old = rows(state[1:], copy + start, _BLOCK, -1)
 
             def add(slot: Array, sums: tuple) -> tuple:
                 top, mass, gain, plain, square = sums
@@ -284,18 +303,23 @@ def _backed_up(
             divergence = (tilt > 1e-2) * jnp.maximum(tilt * (mean - top) - jnp.log(mass + 1e-30), 0)
             cautious = plain - caution * jnp.sqrt(jnp.maximum(square - plain**2 * 1.00001, 0))
             value = jnp.where(hoping, jnp.maximum(mean - divergence / tilt, plain), cautious)
-            value += errors
+            value += errors * (done > 0)
             value = jnp.where(allowed, jnp.where(blind, untried, value), -jnp.inf)
-            passed = ((done >= task.horizon - steps) & (done > 0))[None]
+            passed = jnp.where(task.stride > 0, ~real, (done >= task.horizon - steps) & (done > 0))
+            passed = passed[None]
             new = jnp.where(passed, old[0], value), jnp.where(passed, old[1], divergence * ~blind)
-            return with_rows(state, start, (jnp.where(allowed.any(0), value.max(0), 0), *new), -1)
+            value = with_rows(state[0], start, jnp.where(allowed.any(0), value.max(0), 0))
+            return value, *with_rows(state[1:], copy + start, new, -1)
 
         values, quality, divergence = in_chunks(links.used, _BLOCK, block, tuple(state[:3]))
         top = jnp.where(live, values[:-1], -jnp.inf).max()
         gains = (values - state[0])[:-1]
         most = jnp.max(gains, where=known, initial=jnp.where(task.ends, 0, -jnp.inf))
         least = jnp.min(gains, where=known, initial=jnp.where(task.ends, 0, jnp.inf))
-        spread, gain = jnp.where(done > 0, most - least, jnp.inf), gains @ graph.starts
+        spread, gain = (
+            jnp.where((done > 0) & (task.stride == 0), most - least, jnp.inf),
+            gains @ graph.starts,
+        )
         return done + 1, spread, gain, values, quality, divergence, state[3].at[done + 1].set(top)
 
     def unsettled(carry: tuple) -> Array:
@@ -321,10 +345,10 @@ def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, 
 
     def advance(state: tuple) -> tuple:
         done, mass, reached, timed, earned, promised = state
-        taken = mass[None, :-1] * probs
+        copy = task.stride * done
 
         def block(start: Array, sums: tuple) -> tuple:
-            own = rows(taken, start, _BLOCK, -1)
+            own = rows(mass, start, _BLOCK)[None] * rows(probs, copy + start, _BLOCK, -1)
 
             def add(slot: Array, sums: tuple) -> tuple:
                 chance, pay, successor = (
@@ -338,10 +362,10 @@ def _played(task: _Task, probs: ByAction, discount: Any) -> tuple[Array, Array, 
 
         new, paid = in_chunks(links.used, _BLOCK, block, (0 * mass, 0 * probs[:, :_BLOCK]))
         # Once the distribution over nodes has settled, this step stands for all that are left.
-        settled = jnp.abs(new - mass)[:-1].sum() < 10 * _SETTLED
+        settled = (jnp.abs(new - mass)[:-1].sum() < 10 * _SETTLED) & (task.stride == 0)
         steps = jnp.where(settled, task.sweeps - done, 1)
         own, true = (ratio**done * series(ratio, steps) for ratio in (task.gamma, discount))
-        visits, paid = own * mass[:-1], paid.sum()
+        visits, paid = own * jnp.roll(mass[:-1], copy), paid.sum()
         sums = (
             timed + (done + (steps - 1) / 2) * visits,
             earned + own * paid,

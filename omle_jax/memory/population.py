@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from omle_jax.base.arrays import AnyArray, choose, take
-from omle_jax.families.base import log_gamma
 from omle_jax.memory import states as soft_memory
 from omle_jax.memory.arrays import (
     TINY,
@@ -171,9 +170,11 @@ def refit(
         batches = jnp.clip(_SEARCHED / amount, 2, 5) * (1 + effort.thorough)
         batches = jnp.where(kind == SOFT, 0, jnp.where(soft & plain, 2, batches.astype(jnp.int32)))
         trial = ~plain, effort.near, effort.again, effort.proven
+        hints = jnp.where(soft & plain, now.members.registers[SHARP], EMPTY[None])
         search = Search(
-            sizes, rules, steps, world, edges, soft, path, covered, batches, *trial, keeps | undone
-        )
+            sizes, rules, steps, world, edges, soft, path, covered, batches, *trial,
+            keeps | undone, hints,
+        )  # fmt: skip
         cells, of = root_cells(sizes, edges, steps, sees)
         cells, of, found = searched(search, cells, of, member.registers, member.spare, salt)
         handicap, stays = kind * _HANDICAP - found.gain, keeps & (kind == old.leader)
@@ -250,13 +251,11 @@ def _fitted(search: Search, cells: Cells, of: Array, start: tuple, thorough: Any
         counts, entropy = soft_memory.fitted(
             sizes, rules, layout, counts, codes, steps, (rough, exact), salt
         )
-        # Cheeseman and Stutz's evidence, with every naming of the states counted.
-        (probs, evidence), complete = (
-            scored(sizes, layout, counts),
-            complete_likelihood(layout, counts),
-        )
-        evidence += log_gamma(states_in_use(sizes, counts) + 1.0)
+        # Cheeseman and Stutz's evidence.
+        probs, evidence = scored(sizes, layout, counts)
+        complete = complete_likelihood(layout, counts)
         evidence = complete + rules.occam * (evidence - complete)
+        evidence += rules.spare * jnp.log(jnp.maximum(states_in_use(sizes, counts), 1) / 2)
         fit = Fit(probs, counts, entropy + evidence, entropy + complete)
         # While variations pay, more are tried.
         pays = (done > 0) & (fit.evidence > kept.evidence + 10) & (end < _MOST_TRIES) & due

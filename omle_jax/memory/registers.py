@@ -66,6 +66,13 @@ def size_of(registers: Register) -> Array:
     return registers[..., RULES, SIZE]
 
 
+def inert(registers: Register) -> Bool[Array, "..."]:
+    """Whether a register can only ever hold 0, as one may that has lost a rule."""
+    rules = registers[..., :RULES, :]
+    starts = (rules[..., OLD] == ANY) | (rules[..., OLD] == 0)
+    return ~(starts & ((rules[..., PLUS] != 0) | (rules[..., READS] != 0))).any(-1)
+
+
 def reads_rewards(registers: Register) -> Bool[Array, ""]:
     """Whether any value depends on a reward."""
     rules, head = registers[..., :RULES, :], registers[..., RULES:, :]
@@ -165,6 +172,13 @@ def cues(codes: Int[Array, "C 6"], wanted: Bool[Array, "C 6"]) -> Register:
     cue = jnp.tile(EMPTY, (len(codes), 1, 1)).at[:, RULES, SIZE].set(value[:, -1] + 1)
     rules = jnp.stack(jnp.broadcast_arrays(0, CODE, 0, codes, ANY, 0, value, 0), -1)
     return cue.at[:, :RULES].set(jnp.where(wanted[..., None], rules, EMPTY[None, :RULES]))
+
+
+def last_action(actions: Array) -> Register:
+    """The register that holds the last of so many actions, and one more value at the start."""
+    rule = np.array([0, 0, 0, 0, ANY, 0, 0, 1])
+    head = jnp.array([actions + 1, 0, 0, CODE_BITS, ACTION >> CODE_BITS, actions + 1, 0, 0])
+    return jnp.asarray(EMPTY).at[0].set(rule).at[RULES].set(head)
 
 
 def _changed(parent: Register, events: Int[Array, "C 4"], seed: Array) -> Register:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from omle_jax.base.arrays import AnyArray
 from omle_jax.families.base import gamma
-from omle_jax.memory import optimism, schedule as schedules
+from omle_jax.memory import clock, optimism, schedule as schedules
 from omle_jax.memory.arrays import TINY, hashed, put, uniform
 from omle_jax.memory.branches import branches_of
 from omle_jax.memory.graph import Links, graph_of, no_links, step_keys
@@ -162,14 +162,13 @@ def refitted(
     """The best model of the episodes so far, with one more register if this is a trial."""
     steps, scale, vocabulary = read(sizes, log, world, memory.vocabulary)
     world, schedule = informed(world, log, scale, vocabulary), memory.schedule
-    trial, far = schedules.drawn_kind(rules, schedule, scale.high == scale.low, memory.seed)
+    trial, far = schedules.drawn_kind(rules, schedule, scale.flat, memory.seed)
     marks, refitted = _THOROUGH * settings.budget, memory.population.refitted
     thorough = ((refitted < marks) & (marks <= steps.episodes)).any() & ~settings.last
     thorough |= settings.thorough
     trial &= (settings.beta != 0) & ~settings.last & ~thorough & (refitted > 0)
-    effort = Effort(
-        thorough, settings.last & ~thorough, trial, trial & ~far, schedule.again, schedule.proven
-    )
+    again, proven = schedule.again, schedule.record.proven
+    effort = Effort(thorough, settings.last & ~thorough, trial, trial & ~far, again, proven)
     seed = hashed(memory.seed, 2)
     population, model = refit(
         sizes, rules, steps, world, vocabulary.edges, memory.population, effort, seed
@@ -192,7 +191,7 @@ def decided(
     graph = graph_of(sizes, model, branches, steps, world, met, settings.last, seed)
 
     beta = jnp.where(jnp.isnan(settings.beta), 1 + 0.4 * jnp.log(count), settings.beta)
-    beta, noise = beta * ~settings.last, uniform(seed, 6, 2)
+    beta, noise = beta * ~settings.last, uniform(seed, 6, 3)
     taken = inside(steps) & (steps.actions < sizes.actions)
     pay = taken * (steps.pay + going(steps) * world.prices[steps.seen])
     # To a baseline, a row that was never tried pays what a step does on average, or a draw.
@@ -202,19 +201,21 @@ def decided(
         beta * jnp.where(trial, 0.1 + 0.9 * noise[0] ** 1.5, 1),
         far,
         jnp.where(careful, scale.low, jnp.where(sampled, drawn, pay.sum() / taken.sum())),
-        scale.high + rules.margin,
+        scale.high + rules.margin * jnp.where(far, rules.reach ** noise[2] ** 2, 1),
         rules.caution * careful,
         rules.warmth / jnp.sqrt(count),
-        rules.impatience + memory.schedule.haste,
+        rules.impatience + memory.schedule.pace.haste,
     )
     plans = optimism.planned(sizes, rules, model, branches, graph, world, aims, seed)
     returns = pay[:, 1:] @ world.discount ** np.arange(sizes.length - 1, dtype=np.float32)
-    counts, stray, schedule = schedules.scheduled(
-        rules, memory.schedule, plans, (trial, far, model.registers[model.trial]), returns,
-        steps.episodes, settings.growth * settings.played, beta > 0, seed,
+    now = schedules.Round(
+        trial, far, model.registers[model.trial], beta > 0, scale.flat, returns, steps.episodes,
+        settings.growth * settings.played,
     )  # fmt: skip
+    counts, stray, schedule = schedules.scheduled(rules, memory.schedule, plans, now, seed)
 
-    allowed = world.allowed[graph.links.key % sizes.symbols]
+    links = clock.unrolled(graph.links, plans.stride, world.horizon)
+    allowed = world.allowed[links.key % sizes.symbols]
     blind = allowed / allowed.sum(1, keepdims=True).clip(1)
     stray /= jnp.clip(world.horizon, 4, 100)
     probs = jnp.stack([plans.optimistic.probs.T, plans.warm.T])
@@ -226,7 +227,7 @@ def decided(
     reads = model.soft | reads_rewards(model.registers)
     large = model.soft & ((model.beliefs.hits > 0).sum() > _LARGE)
     memory = memory._replace(schedule=schedule._replace(large=large))
-    return Decision(graph.links, probs, plans.best, counts, reads, states, metrics), memory
+    return Decision(links, probs, plans.best, counts, reads, states, metrics), memory
 
 
 def _metrics(sizes: Sizes, fitted: Fitted, plans: optimism.Plans, key: Array, high: Any) -> dict:

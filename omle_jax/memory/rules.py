@@ -13,6 +13,7 @@ class Rules(NamedTuple):
         novelty: The weight, in a register's claim to a trial, of values that are untested.
         cues: The share of a near trial's candidates that hold what chance last showed. Other
             searches draw a quarter as many.
+        actions: The share of them that hold the last action, where no soft state could.
         tenure: The nats an episode that a register has beside soft states, once it has a place and
             tells of a reward. Playing it well takes away the failures that would speak for it.
         sharing: The counts that a soft state's row borrows from its other rows during a fit.
@@ -21,13 +22,17 @@ class Rules(NamedTuple):
         variations: Merges and splits that are then tried, at least.
         occam: The share of their Occam penalty that soft states pay. The whole would choose the
             likeliest model, which has too few states to act well.
+        spare: What they gain for the logarithm of their number, so that a small model has a few
+            states to spare.
         explains: The log-likelihood that soft states must add to that of registers alone.
         veto: How much worse than those they may predict the rewards, beyond a fifth.
         impatience: The share of pay that a plan loses by waiting a whole horizon. It makes one
             policy serve every step.
+        clock: What a plan must gain by counting its steps, which makes it larger.
         errors: Whether to correct values for the distance between a belief and its node.
         caution: The standard errors that the fit's plan takes off each row's value.
         margin: What a branch that was never shown pays beyond the best reward.
+        reach: The most by which a far round multiplies that, so that a costly action is tried too.
         untried: The priority of a row that was never tried, for each step of the horizon. It must
             repay a way there on which every step pays the least.
         mix: The share of uniform actions where a row is all but unknown.
@@ -52,18 +57,22 @@ class Rules(NamedTuple):
     effect: Any = 0.1
     novelty: Any = 2.0
     cues: Any = 0.6
+    actions: Any = 0.2
     tenure: Any = 0.02
     sharing: Any = 10.0
     momentum: Any = 1.0
     starts: Any = 1.0
     variations: Any = 3.0
     occam: Any = 0.7
+    spare: Any = 12.0
     explains: Any = 3.0
     veto: Any = 10.0
     impatience: Any = 0.3
+    clock: Any = 0.003
     errors: Any = 1.0
     caution: Any = 0.5
     margin: Any = 0.2
+    reach: Any = 10.0
     untried: Any = 1.5
     mix: Any = 0.5
     warmth: Any = 0.3

@@ -64,6 +64,7 @@ class Search(NamedTuple):
         again: The one to try, unless it is empty.
         proven: One that is always a candidate, and starts with some merit.
         keeps: Whether the registers stay as they are, and only their splits are found again.
+        hints: Those of another model, which are candidates too.
     """
 
     sizes: Sizes
@@ -80,6 +81,7 @@ class Search(NamedTuple):
     again: Register
     proven: sharp.Proven
     keeps: Array
+    hints: Register
 
 
 class _Residue(NamedTuple):
@@ -134,6 +136,9 @@ def searched(
             proven = search.proven.register
             offered = (done == 0) & last & (search.proven.nats > 0)
             candidates = candidates.at[3].set(jnp.where(offered, proven, candidates[3]))
+            hinted = ((done == 1) & last & (size_of(search.hints) > 1))[:, None, None]
+            tail = jnp.where(hinted, search.hints, candidates[-REGISTERS:])
+            candidates = candidates.at[-REGISTERS:].set(tail)
             odds, merits, novelty = _scored(search, residue, of, candidates, product, cells.used)
             placed = (found.registers == proven[None]).all((1, 2)) & (np.arange(REGISTERS) < index)
             merits += search.proven.nats * ~placed.any() * (candidates == proven[None]).all((1, 2))
@@ -160,7 +165,7 @@ def searched(
         held, paying = search.soft & ~last, at(cells.channel, residue.context) == REWARD
         steers = held & (paying & (best.odds > 0)).any()
         merit = best.merit + steers * search.rules.tenure * steps.episodes
-        earned = merit > jnp.where(held, -_SLACK, 0)
+        earned = merit > jnp.where(held & (best.odds > 0).any(), -_SLACK, 0)
         earned = jnp.where(search.keeps, ~last, earned & (index < REGISTERS - 1))
         on_trial = last & search.tries & ~earned
         register = jnp.where(on_trial, trial.register, best.register)
@@ -318,6 +323,9 @@ def _candidates(
     cue = uniform(seed, 11, _CANDIDATES) < search.rules.cues * jnp.where(search.near, 1, 0.25)
     cue &= wanted.sum(1) > 1
     cues = sharp.cues(at(world.codes, shown), wanted)
+    acted = search.near & ~search.soft & (uniform(seed, 12, _CANDIDATES) < search.rules.actions)
+    latest = sharp.last_action(world.allowed.any(0).sum(dtype=jnp.int32))
+    cues, cue = jnp.where(acted[:, None, None], latest[None], cues), cue | acted
     return jnp.where(cue[:, None, None], cues, drawn), fresh | cue, cue
 
 
@@ -329,7 +337,7 @@ def _scored(
     A positive merit is the evidence that it adds. `product` is the earlier registers' values.
     """
     sizes, rules, steps, world = search[:4]
-    width = size_of(candidates)
+    width = size_of(candidates) * ~sharp.inert(candidates)
     width = jnp.where(product * width <= _most_values(search), width, 0)
     ends = jnp.cumsum(width)
     fits = (ends <= _VALUES) & (width > 1)

@@ -78,12 +78,16 @@ class Steps(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """A reward is `shift + unit * pay`, and a step's pay lies between `low` and `high`."""
+    """A reward is `shift + unit * pay`, and a step's pay lies between `low` and `high`.
+
+    It is `flat` while every step has paid the same, whatever rewards were declared.
+    """
 
     shift: Array
     unit: Array
     low: Array
     high: Array
+    flat: Array
 
 
 class Vocabulary(NamedTuple):
@@ -155,7 +159,7 @@ def read(sizes: Sizes, log: Log, world: World, old: Vocabulary) -> tuple[Steps, 
     ends = log.ended.any()
     low = jnp.min(unpriced + price, where=acted, initial=jnp.where(ends, 0, jnp.inf))
     high = jnp.max(unpriced + price, where=acted, initial=jnp.where(ends, 0, -jnp.inf))
-    high, shift = jnp.maximum(high, world.highest), jnp.where(ends, 0, low)
+    flat, high, shift = high == low, jnp.maximum(high, world.highest), jnp.where(ends, 0, low)
     unit = jnp.where(high > low, high - low, 1)
 
     def binned(start: Array, bins: Array) -> Array:
@@ -172,7 +176,7 @@ def read(sizes: Sizes, log: Log, world: World, old: Vocabulary) -> tuple[Steps, 
     mark = (endings * hashed(np.arange(1, sizes.symbols + 1), 0)).sum(dtype=jnp.uint32)
     valid = (mark == old.endings) & ((width == 0) | (centres == old.rewards).all())
     edges = _with_edges(sizes, jnp.where(valid, old.edges, UNUSED), steps, old.episodes * valid)
-    scale = Scale(shift, unit, (low - shift) / unit, (high - shift) / unit)
+    scale = Scale(shift, unit, (low - shift) / unit, (high - shift) / unit, flat)
     return steps, scale, Vocabulary(centres, width, edges, mark, log.episodes)
 
 
