@@ -25,7 +25,12 @@ from omle_jax.memory.tables import estimated, layout_of, split_tables
 SIZES = Sizes(episodes=64, length=16, symbols=32, actions=4, states=8)
 TASK = om.Task(observations=3, actions=2, horizon=3)
 WORLD = symbols.world_of(TASK, SIZES, np.arange(3)[:, None], np.zeros(3))
-coded_log = jax.jit(lambda log, old=first_vocabulary(SIZES): read(SIZES, log, WORLD, old))  # noqa: B008
+FIRST = first_vocabulary(SIZES)
+
+
+@jax.jit
+def coded_log(log, old=FIRST, highest=-np.inf):
+    return read(SIZES, log, WORLD._replace(highest=highest), old)
 
 
 def log_of(seen, actions, rewards):
@@ -80,13 +85,23 @@ def test_a_cue_holds_the_last_of_its_symbols():
     assert held.ravel().tolist() == [0, 2, 2, 2, 1, 1, 2] and sharp.size_of(cue) == 3
 
 
+def test_the_last_action_is_held_and_a_register_that_cannot_change_is_inert():
+    actions, latest = np.array([[4, 2, 0, 0, 1]]), sharp.last_action(jnp.int32(3))
+    held = sharp.remembered(latest[None], sharp.words_of(0, actions, 0, 0, False))
+    assert held.ravel().tolist() == [3, 2, 0, 0, 1]
+    unreached = register(3, 0, [0, 0, 0, 0, 1, 0, 2, 0])
+    assert sharp.inert(jnp.stack([latest, unreached, sharp.EMPTY])).tolist() == [False, True, True]
+
+
 @jax.jit
-def scheduled(old, trial, promised, earned):
-    """After 100 episodes that each earned the same, with a plan that hopes for nothing more."""
-    plan, returns = Plan(0, promised, promised, promised, 0, 0), jnp.full(128, earned)
-    kind, plans = (trial, False, register(2, 0, sharp.EMPTY[0])), Plans(0, plan, 0, plan)
-    seed = np.uint32(1)
-    return schedule.scheduled(Rules(), old, plans, kind, returns, 100, 50, True, seed)[::2]
+def scheduled(old, trial, promised, earned, hope=0.0, flat=False, count=100):
+    """After episodes that each earned the same, with a hope that costs 1 an episode to test."""
+    plan, returns = Plan(0, promised, promised, promised, 0, 0), jnp.full(1024, earned)
+    plans = Plans(0, plan, 0, plan._replace(value=promised + hope, earned=promised - (hope > 0)), 0)
+    flag = register(2, 0, sharp.EMPTY[0])
+    now = schedule.Round(trial, False, flag, True, flat, returns, count, count / 2)
+    counts, stray, new = schedule.scheduled(Rules(), old, plans, now, np.uint32(1))
+    return counts, new, stray
 
 
 def test_plans_grow_impatient_only_while_they_fall_short():
@@ -95,17 +110,43 @@ def test_plans_grow_impatient_only_while_they_fall_short():
             old = scheduled(old, False, 1.0, earned)[1]
         return old
 
-    assert haste(schedule.first_schedule(), 1.0, 5).haste == 0
+    assert haste(schedule.first_schedule(), 1.0, 5).pace.haste == 0
     hasty = haste(schedule.first_schedule(), 0.5, 5)
-    assert hasty.haste > 0.5 > haste(hasty, 1.0, 80).haste
+    assert hasty.pace.haste > 0.5 > haste(hasty, 1.0, 80).pace.haste
 
 
 def test_a_trial_is_played_without_credit_if_it_promises_more_than_the_standing_plan():
     old = scheduled(schedule.first_schedule(), False, 0.5, 0.5)[1]
-    counts, after = scheduled(old, True, 1.0, 1.0)
-    assert counts.sum() == 10 and after.pays and sharp.size_of(after.again) == 2
-    counts, after = scheduled(old, True, 0.5, 0.5)
-    assert counts.sum() == 0 and not after.pays
+    counts, after, _ = scheduled(old, True, 1.0, 1.0)
+    assert counts.sum() == 10 and after.record.pays and sharp.size_of(after.again) == 2
+    counts, after, _ = scheduled(old, True, 0.5, 0.5)
+    assert counts.sum() == 0 and not after.record.pays
+
+
+@pytest.mark.parametrize(("earned", "nats"), [(1.0, 10), (0.5, 0)])
+def test_a_register_is_proven_by_its_own_episodes_though_a_plain_round_comes_between(earned, nats):
+    old = scheduled(schedule.first_schedule(), False, 0.5, earned)[1]
+    old = scheduled(old, True, 1.0, earned)[1]
+    old = scheduled(old, False, 0.99, earned, count=110)[1]
+    assert scheduled(old, True, 1.0, earned, count=130)[1].record.proven.nats == nats
+
+
+def test_a_large_hope_gets_more_episodes_than_would_refute_it_and_they_differ():
+    first = schedule.first_schedule()
+    small, large = (scheduled(first, False, 0.0, 0.0, hope, count=1000) for hope in (0.01, 1.0))
+    assert (small[0][0], small[2]) == (1, 0) and large[0][0] > 10 and large[2] > 0.5
+
+
+def test_rounds_stay_short_while_nothing_has_paid():
+    first = schedule.first_schedule()
+    paid, flat = (scheduled(first, False, 0.0, 0.0, flat=f, count=1000)[0] for f in (False, True))
+    assert paid.sum() == 300 and flat.sum() < 10
+
+
+def test_pay_is_flat_until_it_has_differed_whatever_was_declared():
+    blank = np.zeros((2, 4))
+    assert coded_log(log_of(blank, blank[:, 1:], blank[:, 1:]), highest=1.0)[1].flat
+    assert not coded_log(log_of(blank, blank[:, 1:], [[0, 0, 0], [0, 1, 0]]))[1].flat
 
 
 def test_a_far_reward_gets_a_bin_though_all_are_taken():
