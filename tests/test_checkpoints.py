@@ -318,6 +318,7 @@ EARLIER_RELEASES = {
     "blackjack-v2": {"env": "Blackjack-v1", "learner": om.OMLE(), "episodes": 16, "horizon": 3},
     "states-v2": {"env": LOCK, "learner": om.OMLE(states=2), "episodes": 12},
     "jax-env-v2": {"env": coin(), "learner": om.OMLE(), "episodes": 16, "horizon": 2},
+    "default-v3": {"env": MAZE, "learner": om.OMLE(), "episodes": 16},
 }
 
 
@@ -329,7 +330,7 @@ def test_a_run_of_an_earlier_release_goes_on_with_all_its_episodes(name, tmp_pat
     old, settings = om.load(tmp_path), EARLIER_RELEASES[name]
     if name == "finished-v2":
         assert_same_run(learn(tmp_path, resume=True, **settings | {"episodes": 8}), old)
-    if name != "omle-v1":
+    if name not in ("omle-v1", "default-v3"):
         # Each shape of OMLE takes seconds to compile, and its steps are not what is tested.
         for step in ("init", "propose", "observe", "recommend", "preview"):
             quick = getattr(Bandit(), step, Bandit().recommend)

@@ -113,6 +113,18 @@ def test_noisy_observations_get_soft_states():
     assert om.evaluate(tiger, best.policy) > 0.5 * om.plan(tiger).value
 
 
+def test_a_short_plan_counts_its_steps_only_where_that_pays():
+    def plan(horizon):
+        # Sowing pays nothing, and trebles the next harvest, so it is wrong on the last step.
+        moves, paid = np.eye(2)[[[0, 0], [1, 1]]], np.array([[1.0, 3], [0, 0]])
+        field = om.POMDP([1, 0], moves, np.eye(2), horizon=horizon, hidden_reward=paid)
+        policy = om.learners.Greedy().recommend(given(om.learners.Greedy(), field, 60)).policy
+        return float(om.evaluate(field, policy)), policy.nodes
+
+    (odd, timed), (even, plain) = plan(5), plan(14)
+    assert (odd, even) == pytest.approx((7, 21)) and plain < timed
+
+
 def test_only_optimism_finds_the_far_reward():
     def value(learner):
         return om.learn(chain(13), learner, episodes=30, key=KEY).value

@@ -20,7 +20,7 @@ from omle_jax.learners import found
 from omle_jax.learners.protocol import Proposal, Recommendation
 from omle_jax.memory import round as rounds, symbols
 from omle_jax.memory.sizes import MOST_STATES, Sizes, most_symbols, sizes_for
-from omle_jax.memory.steps import Log, World
+from omle_jax.memory.steps import Log, World, log_of
 from omle_jax.model.policy import Policy
 from omle_jax.model.spaces import match, nearest_reward
 from omle_jax.model.task import Task, paid_by
@@ -172,30 +172,10 @@ def _inputs(state: State) -> _Inputs:
     numbers = np.full(len(data.spaces.observations) + 1, sizes.symbols, np.int32)
     numbers[met] = own
     prices = np.zeros(len(first)) if task.reward is None else symbols.prices_of(task)[met[first]]
-
-    def padded(values: np.ndarray, kind: Any, shift: int = 0) -> np.ndarray:
-        result = np.zeros((sizes.episodes, sizes.length, *values.shape[2:])[: values.ndim], kind)
-        result[(slice(len(data)), slice(shift, shift + values.shape[:2][-1]))[: values.ndim]] = (
-            values
-        )
-        return result
-
-    seen = numbers[data.observations] % sizes.symbols
-    rewards = (
-        data.rewards
-        if task.reward is None
-        else (paid_by(task.reward, data.observations) - prices[seen])[:, 1:]
-    )
-    masks = None
-    if data.masks is not None:
-        masks = padded(
-            np.pad(data.masks, [(0, 0), (0, 0), (0, sizes.actions - data.masks.shape[2])]), bool
-        )
-    log = Log(
-        padded(seen, np.int32), padded(data.actions.clip(0), np.int32, 1),
-        padded(rewards, np.float32, 1), padded(data.steps + 1, np.int32),
-        padded(data.terminated, bool), np.int32(len(data)), masks,
-    )  # fmt: skip
+    seen, rewards = numbers[data.observations] % sizes.symbols, data.rewards
+    if task.reward is not None:
+        rewards = (paid_by(task.reward, data.observations) - prices[seen])[:, 1:]
+    log = log_of(sizes, data, seen, rewards, np.int32(len(data)))
     world = symbols.world_of(task, sizes, parts[first], prices)
     memory = rounds.first_memory(sizes, state.seed)
     if state.memory is not None:

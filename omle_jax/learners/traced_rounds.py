@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from omle_jax.base.arrays import choose, replaced
-from omle_jax.data.episodes import TERMINATED, Episodes
+from omle_jax.data.episodes import Episodes
 from omle_jax.environments.simulator import Trajectory
 from omle_jax.families.base import Family
 from omle_jax.inference.batch import Batch
@@ -18,7 +18,7 @@ from omle_jax.inference.encoding import encode
 from omle_jax.learners import round as told
 from omle_jax.memory import export, round as found, symbols
 from omle_jax.memory.sizes import Sizes
-from omle_jax.memory.steps import Log, World
+from omle_jax.memory.steps import Log, World, log_of
 from omle_jax.model.policy import Policy, in_spaces
 from omle_jax.model.pomdp import POMDP
 from omle_jax.model.spaces import nearest_reward
@@ -199,29 +199,12 @@ class Found(eqx.Module):
         return symbols.world_of(task, self.sizes, parts, symbols.prices_of(task))
 
     def _log(self, task: Task, episodes: Trajectory, played: Array) -> Log:
-        sizes, seen, rewards = self.sizes, episodes.observations, episodes.rewards
+        seen, rewards = episodes.observations, episodes.rewards
         if task.reward is not None:
-            rewards = (paid_by(task.reward, seen) - jnp.asarray(symbols.prices_of(task))[seen])[
-                :, 1:
-            ]
-
-        def padded(values: Array, first: int) -> Array:
-            room = [
-                (0, 0),
-                (first, sizes.length - first - values.shape[1]),
-                (0, sizes.actions - values.shape[-1]),
-            ]
-            return jnp.pad(values, room[: values.ndim])
-
-        return Log(
-            padded(seen % (len(task.spaces.observations) + 1), 0),
-            padded(episodes.actions.clip(0), 1),
-            padded(jnp.nan_to_num(rewards).astype(jnp.float32), 1),
-            (episodes.steps + 1) * (np.arange(sizes.episodes) < played),
-            episodes.ending == TERMINATED,
-            played,
-            None if episodes.masks is None else padded(episodes.masks, 0),
-        )
+            prices = jnp.asarray(symbols.prices_of(task))
+            rewards = (paid_by(task.reward, seen) - prices[seen])[:, 1:]
+        seen %= len(task.spaces.observations) + 1
+        return log_of(self.sizes, as_episodes(episodes, task), seen, rewards, played)
 
 
 Rounds = Told | Found

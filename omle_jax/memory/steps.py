@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from omle_jax.base.arrays import AnyArray
+from omle_jax.base.arrays import AnyArray, namespace
 from omle_jax.memory.arrays import at, hashed, in_chunks, places, put, rows, with_rows
 from omle_jax.memory.registers import words_of
 from omle_jax.memory.sizes import REWARDS, Sizes
@@ -33,6 +33,25 @@ class Log(NamedTuple):
     ended: Bool[AnyArray, " E"]
     episodes: Int[AnyArray, ""]
     masks: Bool[AnyArray, "E L A"] | None = None
+
+
+def log_of(sizes: Sizes, played: Any, seen: Any, rewards: Any, count: Any) -> Log:
+    """The first `count` of the `Episodes` that were `played`, with these symbols and rewards."""
+    xp, shape = namespace(played), (sizes.episodes, sizes.length, sizes.actions)
+
+    def padded(values: Any, kind: Any, first: int = 0) -> Any:
+        sides = zip((0, first, 0), shape, values.shape, strict=False)
+        return xp.pad(values, [(at, size - at - own) for at, size, own in sides]).astype(kind)
+
+    return Log(
+        padded(seen, np.int32),
+        padded(played.actions.clip(0), np.int32, 1),
+        padded(xp.nan_to_num(rewards), np.float32, 1),
+        padded(played.steps + 1, np.int32) * (np.arange(sizes.episodes) < count),
+        padded(played.terminated, bool),
+        count,
+        None if played.masks is None else padded(played.masks, bool),
+    )
 
 
 class World(NamedTuple):
