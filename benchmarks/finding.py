@@ -26,7 +26,7 @@ import tasks
 import omle_jax as om
 from omle_jax.model.core import as_learner_sees
 
-FIRST_SEED = 7000  # the defaults were tuned on lower seeds
+FIRST_SEED = 8000  # the defaults were tuned on lower seeds
 PUBLIC = {"tmaze5": 500, "light_maze": 500} | dict.fromkeys(
     ["cheese.95", "shuttle.95", "paint.95", "network", "4x3.95"], 300
 )

@@ -38,7 +38,7 @@ CHANGES = {
     "sharing": (1, ALIASED), "momentum": (0, ALIASED), "starts": (0, ALIASED),
     "variations": (0, ALIASED), "impatience": (1e-3, ALIASED), "doubt": (1e9, ALIASED),
     "haste": (0, ALIASED), "persistence": (0, ALIASED), "stray": (0, ALIASED),
-    "tenure": (0, EXITS), "actions": (0, EXITS), "reach": (1, EXITS), "spare": (0, ALIASED),
+    "tenure": (0, EXITS), "reach": (1, EXITS), "spare": (0, ALIASED),
     "clock": (1e9, TIGER),
 }  # fmt: skip
 

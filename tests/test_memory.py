@@ -85,12 +85,9 @@ def test_a_cue_holds_the_last_of_its_symbols():
     assert held.ravel().tolist() == [0, 2, 2, 2, 1, 1, 2] and sharp.size_of(cue) == 3
 
 
-def test_the_last_action_is_held_and_a_register_that_cannot_change_is_inert():
-    actions, latest = np.array([[4, 2, 0, 0, 1]]), sharp.last_action(jnp.int32(3))
-    held = sharp.remembered(latest[None], sharp.words_of(0, actions, 0, 0, False))
-    assert held.ravel().tolist() == [3, 2, 0, 0, 1]
-    unreached = register(3, 0, [0, 0, 0, 0, 1, 0, 2, 0])
-    assert sharp.inert(jnp.stack([latest, unreached, sharp.EMPTY])).tolist() == [False, True, True]
+def test_a_register_that_cannot_leave_0_is_inert():
+    sets, needs_1 = (register(3, 0, [0, 0, 0, 0, old, 0, 2, 0]) for old in (0, 1))
+    assert sharp.inert(np.stack([sets, needs_1, sharp.EMPTY])).tolist() == [False, True, True]
 
 
 @jax.jit
@@ -127,8 +124,15 @@ def test_a_trial_is_played_without_credit_if_it_promises_more_than_the_standing_
 def test_a_register_is_proven_by_its_own_episodes_though_a_plain_round_comes_between(earned, nats):
     old = scheduled(schedule.first_schedule(), False, 0.5, earned)[1]
     old = scheduled(old, True, 1.0, earned)[1]
-    old = scheduled(old, False, 0.99, earned, count=110)[1]
+    old = scheduled(old, False, 0.7, earned, count=110)[1]
     assert scheduled(old, True, 1.0, earned, count=130)[1].record.proven.nats == nats
+
+
+def test_a_trial_stops_paying_once_the_plan_without_it_is_as_good():
+    old = scheduled(schedule.first_schedule(), False, 0.5, 1.0)[1]
+    old = scheduled(old, True, 1.0, 1.0)[1]
+    old = scheduled(old, False, 1.0, 1.0, count=110)[1]
+    assert old.record.pays and not scheduled(old, True, 1.0, 1.0, count=130)[1].record.pays
 
 
 def test_a_large_hope_gets_more_episodes_than_would_refute_it_and_they_differ():

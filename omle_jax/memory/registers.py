@@ -174,13 +174,6 @@ def cues(codes: Int[Array, "C 6"], wanted: Bool[Array, "C 6"]) -> Register:
     return cue.at[:, :RULES].set(jnp.where(wanted[..., None], rules, EMPTY[None, :RULES]))
 
 
-def last_action(actions: Array) -> Register:
-    """The register that holds the last of so many actions, and one more value at the start."""
-    rule = np.array([0, 0, 0, 0, ANY, 0, 0, 1])
-    head = jnp.array([actions + 1, 0, 0, CODE_BITS, ACTION >> CODE_BITS, actions + 1, 0, 0])
-    return jnp.asarray(EMPTY).at[0].set(rule).at[RULES].set(head)
-
-
 def _changed(parent: Register, events: Int[Array, "C 4"], seed: Array) -> Register:
     """The parent with a new rule, another event for a rule, or one rule less."""
     noise, size = uniform(seed, 6, 4, len(events)), size_of(parent)

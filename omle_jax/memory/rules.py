@@ -13,7 +13,6 @@ class Rules(NamedTuple):
         novelty: The weight, in a register's claim to a trial, of values that are untested.
         cues: The share of a near trial's candidates that hold what chance last showed. Other
             searches draw a quarter as many.
-        actions: The share of them that hold the last action, where no soft state could.
         tenure: The nats an episode that a register has beside soft states, once it has a place and
             tells of a reward. Playing it well takes away the failures that would speak for it.
         sharing: The counts that a soft state's row borrows from its other rows during a fit.
@@ -57,7 +56,6 @@ class Rules(NamedTuple):
     effect: Any = 0.1
     novelty: Any = 2.0
     cues: Any = 0.6
-    actions: Any = 0.2
     tenure: Any = 0.02
     sharing: Any = 10.0
     momentum: Any = 1.0

@@ -140,7 +140,7 @@ def scheduled(
     tries, far, greedy = now.trial, now.far, plans.greedy
     notable = rules.doubt * now.returns.std(where=_among(now, now.count - 100, 100)) + 1e-3
     pace, size = _paced(rules, old, now, notable)
-    record, gain, borne_out = _judged(rules, old.record, now, greedy.earned, notable)
+    record, gain, borne_out = _judged(rules, old.record, now, greedy.promised, notable)
     hope = jnp.clip(plans.optimistic.value - greedy.value + gain, 0, 1)
     loss = jnp.maximum(greedy.earned - gain - plans.optimistic.earned, 1e-9)
 
@@ -209,8 +209,9 @@ def _judged(
 ) -> tuple[Record, Array, Array]:
     """The record with a plan of this value, what a trial gains by it, and whether the trial's last
     episodes bore that out."""
-    # While a trial pays, the plan without it is not given the credit for its episodes.
-    standing = jnp.where(now.trial | old.pays, old.standing, value)
+    # The plan without a trial that pays learns from its episodes too, so some of that is discounted.
+    own = jnp.clip(old.standing, value - 0.9 * notable * old.pays, value)
+    standing = jnp.where(now.trial, old.standing, own)
     gain = now.trial * jnp.maximum(value - standing, 0)
     pays, count = gain > jnp.maximum(notable, _HOPEFUL), old.pays * old.count
     good = (now.returns >= standing + gain / 2).sum(where=_among(now, old.first, count))

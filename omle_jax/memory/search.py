@@ -323,9 +323,6 @@ def _candidates(
     cue = uniform(seed, 11, _CANDIDATES) < search.rules.cues * jnp.where(search.near, 1, 0.25)
     cue &= wanted.sum(1) > 1
     cues = sharp.cues(at(world.codes, shown), wanted)
-    acted = search.near & ~search.soft & (uniform(seed, 12, _CANDIDATES) < search.rules.actions)
-    latest = sharp.last_action(world.allowed.any(0).sum(dtype=jnp.int32))
-    cues, cue = jnp.where(acted[:, None, None], latest[None], cues), cue | acted
     return jnp.where(cue[:, None, None], cues, drawn), fresh | cue, cue
 
 
