@@ -209,7 +209,7 @@ def _judged(
 ) -> tuple[Record, Array, Array]:
     """The record with a plan of this value, what a trial gains by it, and whether the trial's last
     episodes bore that out."""
-    # The plan without a trial that pays learns from its episodes too, so some of that is discounted.
+    # The plan without a trial that pays learns from its episodes too, which is allowed for.
     own = jnp.clip(old.standing, value - 0.9 * notable * old.pays, value)
     standing = jnp.where(now.trial, old.standing, own)
     gain = now.trial * jnp.maximum(value - standing, 0)
