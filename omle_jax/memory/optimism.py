@@ -98,6 +98,7 @@ class _Task(NamedTuple):
         caution: The standard deviations of its value that the fit's plan takes off.
         curious: Whether the optimist seeks rows that were never tried. A near trial does not.
         ends: Whether any branch ends the episode.
+        stride: That of the plan's clock, or 0.
     """
 
     graph: Graph
@@ -154,6 +155,7 @@ def planned(
     allowed = at(world.allowed, graph.links.key % sizes.symbols).T
     unseen, ends = rate / (rate + tries + 0.3), branches.slots > branches.rewards * branches.symbols
     room = clock.stride_of(graph.links, world.horizon, _BLOCK) * (sweeps == world.horizon)
+    # What a plan's copies of the nodes need is copied with them.
     step, node = clock.originals(graph.links, room)
     allowed, never, counts, errors = (
         at(own.T, node).T for own in (allowed, graph.support.T < 0, counts + 0.3, errors)
@@ -198,10 +200,8 @@ def planned(
             (used * never).sum(),
         )
 
-        retimed = (index == _FIT) | (
-            (index == _RETIMED)
-            & (plan.earned > plans.greedy.earned + jnp.where(room > 0, rules.clock, 0))
-        )
+        better = plan.earned > plans.greedy.earned + jnp.where(room > 0, rules.clock, 0)
+        retimed = (index == _FIT) | ((index == _RETIMED) & better)
         bolder = (index == _FIT) | (hoping & (gap <= beta) & (value > plans.optimistic.value))
         fit = choose(retimed, Plans(quality.argmax(0), plan, quality, plan, own.stride), plans)
         plans = fit._replace(optimistic=choose(bolder, plan, plans.optimistic))
@@ -238,8 +238,9 @@ def planned(
 def _backed_up(
     rules: Rules, task: _Task, hoping: Array, price: Array, tops: Array, depth: Array
 ) -> tuple[ByAction, ByAction, Array, Array]:
-    """Value iteration: each action's value and its row's divergence at the node's `depth`, the
-    value of the start, and the best node's value after each sweep, which `tops` has for the fit."""
+    """Value iteration: each action's value and its row's divergence at the node's `depth` or,
+    with a clock, at every step; the value of the start; and the best node's value after each sweep,
+    which `tops` has for the fit."""
     graph, gamma, links = task.graph, task.gamma, task.graph.links
     reach, never = hoping / (price * task.counts) + 1e-9, graph.support.T < 0
     live = np.arange(len(depth)) < links.used
@@ -316,10 +317,8 @@ def _backed_up(
         gains = (values - state[0])[:-1]
         most = jnp.max(gains, where=known, initial=jnp.where(task.ends, 0, -jnp.inf))
         least = jnp.min(gains, where=known, initial=jnp.where(task.ends, 0, jnp.inf))
-        spread, gain = (
-            jnp.where((done > 0) & (task.stride == 0), most - least, jnp.inf),
-            gains @ graph.starts,
-        )
+        spread = jnp.where((done > 0) & (task.stride == 0), most - least, jnp.inf)
+        gain = gains @ graph.starts
         return done + 1, spread, gain, values, quality, divergence, state[3].at[done + 1].set(top)
 
     def unsettled(carry: tuple) -> Array:
