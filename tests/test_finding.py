@@ -347,6 +347,15 @@ def test_mapped_runs_find_their_states_and_report_their_rounds():
         assert np.isfinite(om.log_likelihood(out.model, out.data)).all()
 
 
+def test_a_promise_that_rests_on_chance_is_doubted_until_it_is_played():
+    moves = np.tile([[[0, 0.7, 0.3]], [[0, 0.4, 0.6]]], (1, 3, 1))
+    arms = om.POMDP([1, 0, 0], moves, np.eye(3), reward=[0, 0, 1], horizon=1)
+    learner = om.learners.Greedy()
+    state = given(learner, arms, 200)
+    assert learner.recommend(state).status is None
+    assert "not yet borne out" in learner.recommend(replaced(state, bold=((0, 200),))).status
+
+
 def test_the_status_says_when_nothing_was_paid_or_a_promise_is_untested():
     unpaid = paying(MAZE, lambda reward: 0 * reward)
     assert "paid the same" in om.learn(unpaid, om.OMLE(), episodes=3, key=KEY).status

@@ -206,10 +206,13 @@ def _status(answer: Answer, policy: Policy, model: POMDP | None, bold: tuple) ->
     plain = np.arange(len(data)) >= len(data) // 2
     for span in bold:
         plain[slice(*span)] = False
-    recent = (returns[plain] if plain.sum() > _RECENT // 5 else returns)[-_RECENT:]
+    tested = plain.sum() > _RECENT // 5
+    recent = (returns[plain] if tested else returns)[-_RECENT:]
     promised, earned = host_value(model, policy), recent.mean()
-    chance = 2 * recent.std() / np.sqrt(len(recent)) + 1e-5 * abs(earned)
-    if promised - earned > 0.1 * np.ptp(returns) + chance:
+    slack, error = 0.1 * np.ptp(returns), recent.std() / np.sqrt(len(recent))
+    # An untested promise that rests on chance may have been chosen for its luck.
+    trusted = tested or promised >= returns.max() - slack
+    if promised - earned > error + trusted * (slack + error) + 1e-5 * abs(earned):
         return (
             f"the model values the policy at {promised:.3g}, but the latest episodes earned "
             f"{earned:.3g}, so that is not yet borne out; play more episodes"
