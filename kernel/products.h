@@ -189,9 +189,7 @@ struct Tiles : Vectors<Real, kLanes, 1> {
       Vector sums[kRows][kCount] = {};
       for (int n = 0; n < count; ++n) {
         const Size at = items[n] * row;
-        accumulate(
-            sums, [own = plain(left + at)](int r) { return own[r]; }, right + at,
-            first_lanes(kLanes));
+        accumulate(sums, [own = plain(left + at)](int r) { return own[r]; }, right + at);
       }
       OMLE_UNROLL
       for (int r = 0; r < kRows; ++r) {
@@ -238,14 +236,15 @@ struct Tiles : Vectors<Real, kLanes, 1> {
     use(std::integral_constant<int, kMost>{});
   }
 
-  // sums[r] += left(r) × the vectors at `right`.
-  template <int kRows, int kCount, class Left>
+  // sums[r] += left(r) × the vectors at `right`. The last may have a mask, which with AVX2 takes a
+  // register from the sums.
+  template <int kRows, int kCount, class Left, class... Last>
   static OMLE_INLINE void accumulate(Vector (&sums)[kRows][kCount], Left left, const Real* right,
-                                     Mask mask) {
+                                     Last... mask) {
     Vector terms[kCount];
     OMLE_UNROLL
     for (int v = 0; v < kCount; ++v, right += kLanes)
-      terms[v] = v + 1 < kCount ? load_any(right) : load_any(right, mask);
+      terms[v] = v + 1 < kCount ? load_any(right) : load_any(right, mask...);
     OMLE_UNROLL
     for (int r = 0; r < kRows; ++r) {
       OMLE_UNROLL
