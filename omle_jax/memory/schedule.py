@@ -103,10 +103,8 @@ class Round(NamedTuple):
 def first_schedule() -> Schedule:
     """Before any episode."""
     count, zero, no = np.int32(0), np.float32(0), np.False_
-    pace, record = (
-        Pace(zero, count, zero, zero),
-        Record(zero, no, count, count, zero, Proven(EMPTY, zero)),
-    )
+    pace = Pace(zero, count, zero, zero)
+    record = Record(zero, no, count, count, zero, Proven(EMPTY, zero))
     return Schedule(count, zero, no, no, np.zeros(2, np.float32), EMPTY, no, pace, record)
 
 
@@ -157,7 +155,7 @@ def scheduled(
     covered = jnp.floor(old.credit / (1 + far) / cost)
     bold = jnp.where(tries, worthy * jnp.minimum(bold, covered), bold)
     # A trial that pays is played, and seldom dropped while its episodes bear it out.
-    pays = tries & record.pays
+    pays = record.pays
     counts = jnp.stack([bold, (~tries | pays) * (size - bold)]).astype(jnp.int32)
     keen = jnp.where(borne_out, rules.again**0.125, 0.5)
     again = uniform(seed, 8) < jnp.where(pays, keen, rules.again * (hope >= usual))

@@ -41,7 +41,8 @@ def log_of(sizes: Sizes, played: Any, seen: Any, rewards: Any, count: Any) -> Lo
 
     def padded(values: Any, kind: Any, first: int = 0) -> Any:
         sides = zip((0, first, 0), shape, values.shape, strict=False)
-        return xp.pad(values, [(at, size - at - own) for at, size, own in sides]).astype(kind)
+        room = [(front, size - front - own) for front, size, own in sides]
+        return xp.pad(values, room).astype(kind)
 
     return Log(
         padded(seen, np.int32),
